@@ -1,0 +1,1 @@
+"""The CKKS back end: layouts, scales and parameters."""

@@ -1,0 +1,55 @@
+"""What the compiler asks of a back end, and what it gets back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hecompile.runtime.arrays import Floats, Values
+from hecompile.runtime.records import Stored
+
+
+@dataclass(frozen=True)
+class Target:
+    samples: Values
+    """Rows of the circuit's inputs."""
+    calibrated: bool
+    """Whether `samples` are the user's rows, not made-up ones."""
+    bounds: Mapping[str, tuple[Floats, Floats]]
+    """The least and greatest value that the client lets through, for each input element."""
+    batch_size: int = 1
+    security: int = 128
+    precision: float = 1e-3
+    """What encryption and weight rounding may add, as a share of the largest output."""
+    public_key: bool = False
+    """Whether to allow for the larger noise of public-key encryption."""
+    memory_bytes: int | None = None
+    """What the server may use; by default, two thirds of this machine's memory."""
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    node: str
+    depth: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Sizes are of the arrays alone. Sizes and times are for `batch_size` rows on one thread."""
+
+    depth: int
+    request_bytes: int
+    response_bytes: int
+    evaluation_key_bytes: int
+    estimated_seconds: float
+    estimated_memory_bytes: int
+    layers: tuple[LayerCost, ...]
+    parameters: Mapping[str, int | float | str]
+    """For CKKS at least `ring_degree`, `modulus_bits` and `bootstraps`; for TFHE `lookups`."""
+
+
+@dataclass(frozen=True)
+class Lowered:
+    backend: str
+    client: Stored
+    server: Stored
+    figures: Figures

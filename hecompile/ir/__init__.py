@@ -1,0 +1,1 @@
+"""The graph that every pass and back end works on."""

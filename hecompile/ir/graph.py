@@ -1,0 +1,117 @@
+"""The graph: frozen nodes, each of which maps flat rows `[rows, size]` to flat rows."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from math import prod
+
+from hecompile.ir.factors import Factor
+from hecompile.runtime.arrays import Floats, Indices
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Node:
+    shape: tuple[int, ...]
+    """The tensor's shape for one row. Values are flat, in row-major order."""
+    origin: tuple[str, ...] = ()
+    """The layers of the model that this node stands for, as reports name them."""
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class _Unary(_Node):
+    source: str
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True, eq=False)
+class _Binary(_Node):
+    left: str
+    right: str
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.left, self.right)
+
+
+@dataclass(frozen=True, eq=False)
+class Input(_Node):
+    """A value that the client encrypts."""
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(_Unary):
+    """Apply `factors`, first to last, then add `bias[size]`. There may be no factor."""
+
+    factors: tuple[Factor, ...]
+    bias: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Add(_Binary):
+    """The elementwise sum of two values of one size."""
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply(_Binary):
+    """The elementwise product of two values of one size."""
+
+
+@dataclass(frozen=True, eq=False)
+class Polynomial(_Unary):
+    """Element `i` goes through the Chebyshev series `coefficients[channel[i]]` on [-1, 1]."""
+
+    coefficients: Floats  # [channels, degree + 1]
+    channel: Indices  # [size]
+
+
+@dataclass(frozen=True, eq=False)
+class Function(_Unary):
+    """Any elementwise function. It takes `[rows, size]`, and may differ from column to column."""
+
+    function: Callable[[Floats], Floats]
+    label: str
+
+
+@dataclass(frozen=True, eq=False)
+class Maximum(_Unary):
+    """Element `i` is the largest of the source's elements `windows[i]`, which may repeat."""
+
+    windows: Indices  # [size, window size]
+
+
+Node = Input | Linear | Add | Multiply | Polynomial | Function | Maximum
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: Mapping[str, Node] = field(repr=False)  # in topological order
+    outputs: Mapping[str, str]
+    """The node behind each circuit output. Passes keep the keys, and the names of inputs."""
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(name for name, node in self.nodes.items() if isinstance(node, Input))
+
+    def use_counts(self) -> Counter[str]:
+        """How often each node is read. Being an output counts."""
+        reads = (source for node in self.nodes.values() for source in node.sources)
+        return Counter([*reads, *self.outputs.values()])
+
+    def pruned(self) -> "Graph":
+        """Without the nodes that no output needs. Inputs stay."""
+        needed = {*self.outputs.values(), *self.inputs}
+        for name in reversed(list(self.nodes)):
+            if name in needed:
+                needed.update(self.nodes[name].sources)
+        return Graph({n: node for n, node in self.nodes.items() if n in needed}, self.outputs)

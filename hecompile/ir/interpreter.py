@@ -1,0 +1,76 @@
+"""The graph's meaning, in numpy."""
+
+from collections.abc import Iterator
+from typing import assert_never
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from hecompile.ir.graph import (
+    Add,
+    Function,
+    Graph,
+    Input,
+    Linear,
+    Maximum,
+    Multiply,
+    Node,
+    Polynomial,
+)
+from hecompile.runtime.arrays import Floats, Values
+
+_BLOCK_ELEMENTS = 1 << 21
+
+
+def apply(node: Node, *sources: Floats) -> Floats:
+    """One node on the values of its sources. An input's source is its own value."""
+    x = sources[0]
+    match node:
+        case Input():
+            return np.asarray(x, np.float64).reshape(len(x), node.size)
+        case Linear():
+            for factor in node.factors:
+                x = factor.apply(x)
+            return x + node.bias
+        case Add():
+            return x + sources[1]
+        case Multiply():
+            return x * sources[1]
+        case Polynomial():
+            return np.asarray(chebyshev.chebval(x, node.coefficients[node.channel].T, tensor=False))
+        case Function():
+            return node.function(x)
+        case Maximum():
+            return np.asarray(x[:, node.windows.T].max(axis=1))
+        case _:
+            assert_never(node)
+
+
+def walk(graph: Graph, inputs: Values) -> Iterator[tuple[str, Floats]]:
+    """Every node's value in order, holding each only until its last use."""
+    values: dict[str, Floats] = {}
+    uses = graph.use_counts()
+    for name, node in graph.nodes.items():
+        with np.errstate(over="ignore", invalid="ignore"):
+            values[name] = apply(node, *([values[s] for s in node.sources] or [inputs[name]]))
+        yield name, values[name]
+        for source in node.sources:
+            uses[source] -= 1
+            if not uses[source]:
+                del values[source]
+
+
+def blocks(graph: Graph, inputs: Values) -> Iterator[Values]:
+    """The rows in blocks small enough that no value of the graph is large."""
+    step = max(1, _BLOCK_ELEMENTS // max(node.size for node in graph.nodes.values()))
+    for start in range(0, len(next(iter(inputs.values()))), step):
+        yield {name: rows[start : start + step] for name, rows in inputs.items()}
+
+
+def evaluate(graph: Graph, inputs: Values) -> Values:
+    wanted = set(graph.outputs.values())
+    parts = [
+        {name: value for name, value in walk(graph, block) if name in wanted}
+        for block in blocks(graph, inputs)
+    ]
+    return {key: np.concatenate([p[name] for p in parts]) for key, name in graph.outputs.items()}

@@ -1,0 +1,1 @@
+"""CKKS keys, encryption and evaluation."""
