@@ -1,0 +1,25 @@
+"""Small tools that every pass needs."""
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from itertools import count
+
+from hecompile.ir.graph import Add, Input, Multiply, Node
+
+
+def with_sources(node: Node, renamed: Mapping[str, str]) -> Node:
+    if isinstance(node, Input) or not any(source in renamed for source in node.sources):
+        return node
+    sources = [renamed.get(source, source) for source in node.sources]
+    if isinstance(node, Add | Multiply):
+        return replace(node, left=sources[0], right=sources[1])
+    return replace(node, source=sources[0])
+
+
+def fresh_name(stem: str, *taken: Container[str]) -> str:
+    names = (f"{stem}.{number}" for number in count(1))
+    return next(name for name in names if not any(name in group for group in taken))
+
+
+def merged_origin(*nodes: Node) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(layer for node in nodes for layer in node.origin))
