@@ -1,5 +1,73 @@
 """Compile a trained ONNX model into a program that runs on encrypted inputs."""
 
-from hecompile.errors import Error
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Error"]
+from hecompile.errors import (
+    AccuracyError,
+    DivergenceError,
+    Error,
+    FileError,
+    InputError,
+    ModelError,
+    OptionError,
+    ResourceError,
+    ServiceError,
+)
+
+# Imported at first use, so that the command starts fast and a client or server never loads onnx.
+_HOMES = {
+    "compile": "compiler",
+    "load": "runtime.program",
+    "Program": "runtime.program",
+    "Report": "runtime.report",
+    "Client": "runtime.client",
+    "Server": "runtime.server",
+    "EvaluationKey": "runtime.parcels",
+    "PublicKey": "runtime.parcels",
+    "Request": "runtime.parcels",
+    "Response": "runtime.parcels",
+    "SecretKey": "runtime.parcels",
+}
+
+if TYPE_CHECKING:
+    from hecompile.compiler import compile
+    from hecompile.runtime.client import Client
+    from hecompile.runtime.parcels import EvaluationKey, PublicKey, Request, Response, SecretKey
+    from hecompile.runtime.program import Program, load
+    from hecompile.runtime.report import Report
+    from hecompile.runtime.server import Server
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'hecompile' has no attribute {name!r}")
+        return getattr(import_module(f"hecompile.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+__all__ = [
+    "AccuracyError",
+    "Client",
+    "DivergenceError",
+    "Error",
+    "EvaluationKey",
+    "FileError",
+    "InputError",
+    "ModelError",
+    "OptionError",
+    "Program",
+    "PublicKey",
+    "Report",
+    "Request",
+    "ResourceError",
+    "Response",
+    "SecretKey",
+    "Server",
+    "ServiceError",
+    "compile",
+    "load",
+]

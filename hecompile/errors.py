@@ -1,5 +1,8 @@
 """Every failure that a user can cause. A message names the cause and the way out."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class Error(Exception):
     """The base of all of hecompile's errors."""
@@ -27,3 +30,21 @@ class FileError(Error):
 
 class ResourceError(Error):
     """The machine lacks the memory, device or optional package that the job needs."""
+
+
+class ServiceError(Error):
+    """A server or a cluster cannot be reached, or refuses the job."""
+
+
+class DivergenceError(Error):
+    """Some rows left the ranges that the program was built for. The others are good."""
+
+    def __init__(self, message: str, outputs: Any, rows: Sequence[int]) -> None:
+        super().__init__(message)
+        self.outputs = outputs
+        """What the call would have returned, with NaN in the rows that diverged."""
+        self.rows = list(rows)
+        """Counted from 0."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.outputs, self.rows)

@@ -1,0 +1,98 @@
+"""The server's side: the model, computed on ciphertexts. It never holds a secret key."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from hecompile.errors import FileError, InputError, OptionError
+from hecompile.runtime.arrays import Arrays
+from hecompile.runtime.disk import PathLike
+from hecompile.runtime.halves import ServerHalf
+from hecompile.runtime.parcels import EvaluationKey, Request, Response, read_only
+from hecompile.runtime.progress import track
+
+Requests = Request | PathLike | list[Request] | list[PathLike]
+"""A request or its file; or a list of them that each hold other inputs of the same rows."""
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def check_machine(device: str, threads: int | None) -> None:
+    if device not in ("cpu", "cuda"):
+        raise OptionError(f"the device must be 'cpu' or 'cuda', not {device!r}")
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
+        raise OptionError(f"threads must be a whole number from 1 to 1024, not {threads!r}")
+
+
+class Server:
+    """Runs one program for the holder of one key. `run` may be called from several threads."""
+
+    def __init__(
+        self,
+        program: ServerHalf,
+        evaluation_key: EvaluationKey | PathLike,
+        device: str = "cpu",
+        threads: int | None = None,
+    ) -> None:
+        """`threads` defaults to the cores available."""
+        check_machine(device, threads)
+        key = EvaluationKey.of(evaluation_key)
+        key.require_program(program)
+        self.program, self._key_header, self._key_name = program, key.header, key.name
+        self._start(key, device, threads)
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        evaluation_key: EvaluationKey | PathLike,
+        device: str = "cpu",
+        threads: int | None = None,
+    ) -> Self:
+        """The server of the server.hec at `path`."""
+        return cls(ServerHalf.load(path), evaluation_key, device, threads)
+
+    def run(self, request: Requests) -> Response:
+        response = self.run_lazily(request)
+        return Response(response.header, list(response.blocks))
+
+    def run_lazily(self, request: Requests) -> Response:
+        """A response that can be saved or decrypted once, in the memory of one chunk."""
+        parts = list(map(Request.of, request if isinstance(request, list) else [request]))
+        for part in parts:
+            part.require_program(self.program)
+            part.require_key(self._key_header, self._key_name)
+        self._require_each_input_once(parts)
+        whole = Request.joined(parts)
+        return Response.to(whole, track(self._answers(whole), "Running", whole.header.chunks))
+
+    def _start(self, key: EvaluationKey, device: str, threads: int | None) -> None:
+        scheme = self.program.server_scheme
+        self._evaluator = scheme.evaluator(key.arrays, device, threads or available_cores())
+
+    def _answers(self, request: Request) -> Iterator[Arrays]:
+        # `map` lets go of each chunk before it asks for the next.
+        return map(self._answer, request.split())
+
+    def _answer(self, chunk: Request) -> Arrays:
+        inputs = dict(zip(chunk.header.inputs, chunk.blocks, strict=True))
+        return read_only(self._evaluator.run(inputs))
+
+    def _require_each_input_once(self, parts: Sequence[Request]) -> None:
+        sources = {step.name: step.source for step in self.program.contract.interface.head}
+        given = [name for part in parts for name in part.header.inputs]
+        if sorted(given) == sorted(sources):
+            return
+        if absent := sorted({source for name, source in sources.items() if name not in given}):
+            raise InputError(f"no request holds the inputs {absent}; run every owner's together")
+        if not set(given) <= set(sources):
+            raise FileError("a request holds inputs that the program lacks; encrypt it again")
+        repeated = sorted({source for name, source in sources.items() if given.count(name) > 1})
+        raise InputError(
+            f"several requests hold the inputs {repeated}. Requests that run together hold "
+            "different inputs of the same rows; run other rows separately"
+        )
