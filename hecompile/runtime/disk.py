@@ -6,7 +6,7 @@ import secrets
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +14,8 @@ from hecompile.errors import FileError
 
 PathLike = str | os.PathLike[str]
 Bytes = bytes | memoryview
+
+_SPOOL_MEMORY_BYTES = 8 << 20
 
 
 @contextmanager
@@ -81,29 +83,48 @@ def mapped(path: PathLike) -> memoryview:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise FileError(f"cannot read {path}: it is a folder or a stream; name a file")
         with open(path, "rb") as file:
-            return map_open(file)
+            return _map(file)
 
 
-def map_open(file: IO[bytes]) -> memoryview:
-    file.flush()
+def _map(file: IO[bytes]) -> memoryview:
     if not os.fstat(file.fileno()).st_size:
         return memoryview(b"")
     return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-@contextmanager
-def scratch() -> Iterator[IO[bytes]]:
-    """A nameless file, which lives on for as long as something maps it."""
-    action = f"write a scratch file in {tempfile.gettempdir()} (TMPDIR chooses the folder)"
-    with explaining(action), tempfile.TemporaryFile() as file:
-        yield file
+class Spool:
+    """Bytes gathered in memory while they are few, and in a nameless file after that."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_SPOOL_MEMORY_BYTES)  # noqa: SIM115
+        self._action = f"write a scratch file in {tempfile.gettempdir()} (TMPDIR moves it)"
+        self.size = 0
+
+    def write(self, piece: Bytes) -> None:
+        with explaining(self._action):
+            if self.size + len(piece) > _SPOOL_MEMORY_BYTES:
+                self._file.rollover()
+            self.size += self._file.write(piece)
+
+    def view(self) -> memoryview:
+        """What was written. It stays readable after `close`."""
+        with explaining(self._action):
+            self._file.seek(0)
+            if self.size > _SPOOL_MEMORY_BYTES:
+                return _map(self._file)
+            return memoryview(self._file.read())
+
+    def close(self) -> None:
+        with suppress(OSError):  # A full disk has been reported by `write` or `view`.
+            self._file.close()
 
 
 def spooled(pieces: Iterable[Bytes]) -> memoryview:
-    """The pieces, joined on disk instead of in memory."""
-    with scratch() as file:
-        file.writelines(pieces)
-        return map_open(file)
+    """The pieces joined, on disk if they are large."""
+    with closing(Spool()) as spool:
+        for piece in pieces:
+            spool.write(piece)
+        return spool.view()
 
 
 def release(view: memoryview, start: int = 0, stop: int | None = None) -> None:

@@ -1,0 +1,163 @@
+"""Rows from files as people have them. Large files are mapped, never loaded whole."""
+
+import io
+import math
+import re
+import shutil
+import tempfile
+import warnings
+import zipfile
+import zlib
+from collections.abc import Sequence
+from functools import partial as bind
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from hecompile.errors import InputError
+from hecompile.runtime import disk
+from hecompile.runtime.arrays import Arrays
+from hecompile.runtime.disk import PathLike
+from hecompile.runtime.rows import arrange, slabs
+from hecompile.runtime.spreadsheet import read_table
+from hecompile.runtime.steps import ModelInput
+
+_TABLES = (".csv", ".tsv", ".txt")
+_IMAGES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_IMAGE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+def read_rows(
+    paths: PathLike | Sequence[PathLike],
+    inputs: Sequence[ModelInput],
+    partial: bool = False,
+    divisor: float = 1,
+) -> Arrays:
+    """The rows of all the files, in order, as `[rows, *shape]` by input name.
+
+    A folder stands for the images in it. With `partial`, the files may hold only some inputs.
+    """
+    named = paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
+    files = [file for path in named for file in _files(Path(path))]
+    parts = (_read(file, inputs, partial) for file in files)
+    if len(files) == 1 and divisor == 1:
+        return next(parts)
+    spools: dict[str, disk.Spool] = {}
+    try:
+        for file, part in zip(files, parts, strict=True):
+            spools = spools or {name: disk.Spool() for name in part}
+            if set(part) != set(spools):
+                raise InputError(f"{file} holds {list(part)}, but {files[0]} holds {list(spools)}")
+            for slab in slabs(part):
+                for name, array in slab.items():
+                    spools[name].write((array.astype(np.float64) / divisor).tobytes())
+        flat = {name: np.frombuffer(spool.view()) for name, spool in spools.items()}
+    finally:
+        for spool in spools.values():
+            spool.close()
+    return {s.name: flat[s.name].reshape(-1, *s.shape) for s in inputs if s.name in flat}
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    with disk.explaining(f"read {path}"):
+        images = [f for f in path.iterdir() if f.suffix.lower() in _IMAGES and f.name[0] != "."]
+    if not images:
+        raise InputError(f"the folder {path} holds no images; name a file of rows")
+    return sorted(images, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), file.name))
+
+
+def _read(path: Path, inputs: Sequence[ModelInput], partial: bool) -> Arrays:
+    data, suffix = disk.mapped(path), path.suffix.lower()
+    try:
+        if suffix == ".npy":
+            return arrange(_array(data), inputs)
+        if suffix == ".npz":
+            return arrange(_archive(path, inputs), inputs, partial)
+        if suffix in _TABLES:
+            return arrange(read_table(path, inputs, partial), inputs, partial)
+        if suffix in _IMAGES:
+            return arrange(_image(path, inputs[0]), inputs)
+        raise InputError("rows must be in a .npy, .npz, .csv or image file")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _array(data: memoryview) -> NDArray[Any]:
+    start = io.BytesIO(data[: 1 << 16])
+    try:
+        is_short = npy.read_magic(start) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+        shape, by_column, dtype = read_header(start)
+        if dtype.hasobject:
+            raise InputError("it holds Python objects; save the array with a numeric dtype")
+        array = np.frombuffer(data, dtype, math.prod(shape), start.tell())
+        return array.reshape(shape, order="F" if by_column else "C")
+    except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
+        raise InputError("it is not a whole .npy array; save it with numpy.save") from error
+
+
+def _archive(path: Path, inputs: Sequence[ModelInput]) -> Arrays:
+    names = [spec.name for spec in inputs]
+    try:
+        with zipfile.ZipFile(path) as archive:
+            held = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
+            chosen = {name: held[name] for name in names if name in held}
+            if not chosen and len(names) == 1 and ("x" in held or len(held) == 1):
+                chosen = {names[0]: held.get("x") or next(iter(held.values()))}
+            if not chosen:
+                raise InputError(f"it holds the arrays {list(held)}; name them {names}")
+            return {name: _array(_unpacked(archive, entry)) for name, entry in chosen.items()}
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+        raise InputError("it is not a whole .npz archive; save it with numpy.savez") from error
+
+
+def _unpacked(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> memoryview:
+    if entry.file_size > max(shutil.disk_usage(tempfile.gettempdir()).free, 1 << 20):
+        raise InputError(
+            f"it unpacks to {entry.file_size:,} bytes, more than {tempfile.gettempdir()} has "
+            "free; save the rows as .npy, or point TMPDIR at a larger disk"
+        )
+    with archive.open(entry) as member:
+        return disk.spooled(iter(bind(member.read, 1 << 20), b""))
+
+
+def _image(path: Path, spec: ModelInput) -> NDArray[Any]:
+    """One row, with the channels that the model has, where the model has them."""
+    from PIL import Image, ImageOps
+
+    try:
+        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
+            stored = Image.open(path)
+        with stored:
+            width, height = stored.size
+            channels, rest = divmod(spec.size, width * height)
+            if rest or channels not in _IMAGE_MODES:
+                raise InputError(_misfit(width, height, spec))
+            image = ImageOps.exif_transpose(stored) or stored
+            is_deep = channels == 1 and image.mode[0] in "IF"  # Converting would clip at 255.
+            pixels = np.atleast_3d(image if is_deep else image.convert(_IMAGE_MODES[channels]))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Warning) as error:
+        raise InputError(f"it is not a readable image: {error}") from error
+    wanted = [length for length in spec.shape if length != 1]
+    for layout in (pixels.transpose(2, 0, 1), pixels):
+        if wanted in (list(layout.squeeze().shape), [spec.size]):
+            if len(wanted) == 1 and channels > 1:
+                raise InputError(
+                    "the model takes flat rows, so the order of the image's channels is unknown; "
+                    "flatten it as in training, and save it as .npy"
+                )
+            return layout.reshape(1, *spec.shape)
+    raise InputError(_misfit(pixels.shape[1], pixels.shape[0], spec))
+
+
+def _misfit(width: int, height: int, spec: ModelInput) -> str:
+    return (
+        f"the image is {width} wide and {height} high, but the model takes rows of shape "
+        f"{spec.shape}; resize it as in training"
+    )
