@@ -66,6 +66,9 @@ class Add(_Binary):
 class Multiply(_Binary):
     """The elementwise product of two values of one size."""
 
+    of_bits: bool = False
+    """Whether both operands are 0 or 1 on every row that the client can send."""
+
 
 @dataclass(frozen=True, eq=False)
 class Polynomial(_Unary):
