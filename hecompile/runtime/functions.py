@@ -1,6 +1,7 @@
 """The closed set of elementwise functions that a client may be asked to apply."""
 
 from collections.abc import Callable, Mapping
+from math import isqrt
 from statistics import NormalDist
 from typing import Any
 
@@ -72,11 +73,30 @@ def log_softmax(blocks: Floats) -> Floats:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
 
+def _coupling(chances: Floats) -> Any:
+    """Class probabilities from the chance that `i` beats `j`, for each pair `i < j`.
+
+    The second method of Wu, Lin and Weng (2004): minimize the sum of (r_ji p_i - r_ij p_j)^2.
+    """
+    classes = (1 + isqrt(1 + 8 * chances.shape[-1])) // 2
+    first, second = np.triu_indices(classes, 1)
+    beats = np.zeros((*chances.shape[:-1], classes, classes))
+    beats[..., first, second] = np.clip(chances, 1e-7, 1 - 1e-7)
+    beats[..., second, first] = 1 - beats[..., first, second]
+    losses = np.square(beats).sum(axis=-2)[..., None] * np.eye(classes)
+    # The added 1 is constant where p sums to 1, and makes the system regular.
+    system = losses - beats * beats.swapaxes(-1, -2) + 1
+    weights = np.linalg.solve(system, np.ones((*system.shape[:-1], 1)))[..., 0]
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
 BLOCK_FUNCTIONS: Mapping[str, Callable[[Floats], Any]] = {
     "ArgMax": lambda blocks: blocks.argmax(axis=-1),
     "ArgMin": lambda blocks: blocks.argmin(axis=-1),
     "Ascending": lambda blocks: np.argsort(blocks, axis=-1, kind="stable"),
+    "Coupling": _coupling,
     "Descending": lambda blocks: np.argsort(-blocks, axis=-1, kind="stable"),
+    "Hardmax": lambda blocks: blocks.argmax(axis=-1)[..., None] == np.arange(blocks.shape[-1]),
     "LogSoftmax": log_softmax,
     "Max": lambda blocks: blocks.max(axis=-1),
     "Mean": lambda blocks: blocks.mean(axis=-1),

@@ -27,6 +27,8 @@ class ModelInput:
     dtype: str
     tokens: tuple[int, int] | None = None
     """The least and the greatest id, where the model looks every element up in a table."""
+    missing: bool = False
+    """Whether NaN may stand for a missing value."""
 
     @property
     def size(self) -> int:
@@ -39,12 +41,27 @@ class Copy:
 
     name: str
     source: str
+    optional: tuple[int, ...] = ()
+    """The columns that may be NaN. They are then sent as zero."""
 
     def encode(self, rows: Floats) -> Floats:
-        return rows
+        if not self.optional:
+            return rows
+        absent = np.isnan(rows)
+        if required := sorted(
+            set(np.flatnonzero(absent.any(axis=0)).tolist()) - set(self.optional)
+        ):
+            raise InputError(
+                f"input {self.source!r} is NaN in columns {required}, for which the model has no "
+                "replacement; fill them in"
+            )
+        return np.where(absent, 0.0, rows)
 
     def bounds(self, low: Floats, high: Floats) -> Bounds:
-        return low, high
+        optional = np.isin(np.arange(len(low)), self.optional)
+        return np.where(optional, np.minimum(low, 0), low), np.where(
+            optional, np.maximum(high, 0), high
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +88,58 @@ class OneHot:
         return flags.reshape(len(rows), len(self.columns) * len(self.values)).astype(np.float64)
 
     def bounds(self, low: Floats, high: Floats) -> Bounds:
-        size = len(self.columns) * len(self.values)
-        return np.zeros(size), np.ones(size)
+        return _flags(len(self.columns) * len(self.values))
 
 
-HeadStep = Copy | OneHot
+@dataclass(frozen=True, eq=False)
+class Missing:
+    """For each of the `columns` of `source`, whether it is NaN."""
+
+    name: str
+    source: str
+    columns: Indices
+
+    def encode(self, rows: Floats) -> Floats:
+        return np.isnan(rows[:, self.columns]).astype(np.float64)
+
+    def bounds(self, low: Floats, high: Floats) -> Bounds:
+        return _flags(len(self.columns))
+
+
+@dataclass(frozen=True, eq=False)
+class Compare:
+    """For each of the `columns` of `source`, the cell of a uniform grid that it falls in.
+
+    A cell's number has `digits` digits in base `base`, and each digit `d` is sent as the flags
+    `d < 1`, ..., `d < base`. A missing value sets no flag.
+    """
+
+    name: str
+    source: str
+    columns: Indices
+    start: Floats
+    step: Floats
+    base: int
+    digits: int
+
+    def encode(self, rows: Floats) -> Floats:
+        values = rows[:, self.columns].astype(np.float32)  # as tree operators see them
+        cells = np.clip(np.floor((values - self.start) / self.step), 0, self.base**self.digits - 1)
+        places = float(self.base) ** np.arange(self.digits)[::-1]
+        flags = (cells[..., None] // places % self.base)[..., None] < np.arange(1, self.base + 1)
+        return flags.reshape(len(rows), len(self.columns) * self.digits * self.base).astype(
+            np.float64
+        )
+
+    def bounds(self, low: Floats, high: Floats) -> Bounds:
+        return _flags(len(self.columns) * self.digits * self.base)
+
+
+def _flags(count: int) -> Bounds:
+    return np.zeros(count), np.ones(count)
+
+
+HeadStep = Copy | OneHot | Missing | Compare
 
 
 @dataclass(frozen=True, eq=False)

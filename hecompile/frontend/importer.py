@@ -1,0 +1,209 @@
+"""From an ONNX model to a graph, and the client's steps around it."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from hecompile.errors import ModelError
+from hecompile.frontend import operators  # noqa: F401  (fills the table of lowerings)
+from hecompile.frontend.batching import Batching, Shape, plain, readings
+from hecompile.frontend.circuit import Circuit
+from hecompile.frontend.elements import along, batch_axis, elements_of, ids_of, rows_of
+from hecompile.frontend.formula import Formula
+from hecompile.frontend.limits import MixesRows, Unsupported
+from hecompile.frontend.loading import OLDEST_OPSET, load, opsets
+from hecompile.frontend.lowering import UNKNOWN, Problem, Walk
+from hecompile.frontend.reference import Reference
+from hecompile.frontend.tensor import Tensor
+from hecompile.ir.factors import Gather
+from hecompile.ir.graph import Function, Graph, Linear, Node
+from hecompile.runtime.steps import (
+    Copy,
+    HeadStep,
+    Interface,
+    Missing,
+    ModelInput,
+    ModelOutput,
+    OneHot,
+)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A node of the model that computes something. Nodes' `origin` holds these names."""
+
+    name: str
+    operator: str
+    on_client: bool
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: Graph
+    interface: Interface
+    layers: tuple[Layer, ...]
+    reference: Reference
+    """Called on rows by model input, it gives the original model's outputs."""
+
+
+def import_model(
+    source: str | os.PathLike[str] | onnx.ModelProto,
+    row_shapes: Mapping[str, Shape] | None = None,
+    **options: Any,
+) -> Imported:
+    """`row_shapes` settles free axes besides the batch. Lowerings read `options` by name."""
+    model = load(source)
+    versions = opsets(model)
+    refusals: list[list[Problem]] = []
+    for batching in readings(model.graph, row_shapes or {}):
+        walk = Walk(Circuit(batching.rows, options))
+        inputs = {spec.name: _input(walk.circuit, batching, spec) for spec in batching.inputs}
+        values = walk.graph(model.graph, inputs, versions)
+        outputs = _outputs(walk, batching, [o.name for o in model.graph.output], values)
+        if not walk.problems:
+            return _assemble(model, batching, walk, outputs)
+        refusals.append(walk.problems)
+        mixes_rows = any(problem.mixes_rows for problem in walk.problems)
+        # Under a fixed shape, mixing shows that the axis was not the batch after all.
+        if mixes_rows == batching.dynamic:
+            break
+    raise _refusal(refusals[0] if batching.dynamic else min(refusals, key=len), versions)
+
+
+def _input(circuit: Circuit, batching: Batching, spec: ModelInput) -> Tensor:
+    name = circuit.add_input(Copy(spec.name, spec.name), spec.shape)
+    elements = circuit.elements.start[name] + np.arange(spec.size).reshape(spec.shape)
+    shape, axis = batching.shape(spec), batching.axes[spec.name]
+    if axis is None or spec.name in batching.single:
+        ids = ids_of(elements.reshape(shape), 0 if batching.single else 1)
+    else:
+        rows = along(np.arange(1, batching.rows + 1), axis, len(shape))
+        ids = ids_of(np.expand_dims(elements, axis), rows)
+    return Tensor.of(circuit, ids, spec.dtype)
+
+
+def _outputs(
+    walk: Walk, batching: Batching, names: Iterable[str], values: Iterable[Any]
+) -> dict[ModelOutput, int | None]:
+    outputs = {}
+    for name, value in zip(names, values, strict=True):
+        try:
+            if value is not UNKNOWN:
+                spec, axis = _output(batching, name, value)
+                outputs[spec] = axis
+        except Unsupported as error:
+            if not walk.problems:
+                walk.problems.append(
+                    Problem("Output", name, str(error), isinstance(error, MixesRows))
+                )
+    return outputs
+
+
+def _output(batching: Batching, name: str, value: Any) -> tuple[ModelOutput, int | None]:
+    if not isinstance(value, Tensor) or not value.size:
+        raise Unsupported("is not a tensor that depends on the model's inputs; leave it out")
+    circuit, batch = value.circuit, batching.rows
+    ids = value.ids if value.clear is None else value.clear
+    if batch > 1:
+        axis = batch_axis(rows_of(ids), batch)
+        if axis is None or not rows_of(ids).any():
+            raise MixesRows
+    else:
+        likely = [a for a in batching.axes.values() if a is not None]
+        axis = next((a for a in (*likely, 0) if likely and ids.shape[a : a + 1] == (1,)), None)
+    first, *others = (
+        np.split(elements_of(ids), batch, axis) if axis is not None else [elements_of(ids)]
+    )
+    if not all(np.array_equal(first, other) for other in others):
+        raise MixesRows
+    shape = tuple(size for i, size in enumerate(first.shape) if i != axis or size > 1)
+    source = circuit.select(first, shape) if value.clear is None else circuit.tail.select(first)
+    columns = value.notes.get("columns", ())
+    return ModelOutput(name, source, shape, plain(value.dtype).name, columns), axis
+
+
+def _assemble(
+    model: onnx.ModelProto,
+    batching: Batching,
+    walk: Walk,
+    outputs: Mapping[ModelOutput, int | None],
+) -> Imported:
+    circuit = walk.circuit
+    tail, ends = circuit.tail.needed_by(spec.source for spec in outputs)
+    graph = Graph(circuit.nodes, {name: name for name in ends}).pruned()
+    uses = graph.use_counts()
+    nodes = {name: _labelled(node) for name, node in graph.nodes.items() if uses[name]}
+    _check_weights(nodes.values())
+    head = tuple(step for name, step in circuit.head.items() if name in nodes)
+
+    served = {layer for node in nodes.values() for layer in node.origin}
+    cleared = {circuit.tail.layers.get(step.name) for step in tail}
+    layers = tuple(
+        Layer(name, operator, on_client=name not in served)
+        for name, operator in walk.operators.items()
+        if name in served or name in cleared
+    )
+    inputs = tuple(_described(spec, head) for spec in batching.inputs)
+    interface = Interface(inputs, head, tuple(tail), tuple(outputs), tuple(circuit.tail.texts))
+    axes = {spec.name: axis for spec, axis in outputs.items()}
+    one_by_one = "DynamicQuantizeLinear" in walk.operators.values()
+    reference = Reference(model, batching, tuple(outputs), axes, one_by_one)
+    return Imported(Graph(nodes, graph.outputs), interface, layers, reference)
+
+
+def _labelled(node: Node) -> Node:
+    """A function is named for what it holds, which is known only once it has stopped growing."""
+    if not isinstance(node, Function) or not isinstance(node.function, Formula):
+        return node
+    terms = node.function.terms()
+    labels = list(dict.fromkeys(term.label for term in terms))
+    telling = [label for label in labels if label not in ("Add", "Sub", "Mul")]
+    origin = tuple(dict.fromkeys(term.layer for term in terms))
+    return replace(node, label=", ".join(telling if len(terms) == 1 else labels), origin=origin)
+
+
+def _check_weights(nodes: Iterable[Node]) -> None:
+    broken = {
+        node.origin[0]: None
+        for node in nodes
+        if isinstance(node, Linear)
+        for values in (
+            node.bias,
+            *(f.weight.data if isinstance(f, Gather) else f.weight for f in node.factors),
+        )
+        if not np.isfinite(values).all()
+    }
+    if broken:
+        raise ModelError(
+            f"these layers have weights that are NaN or infinite: {', '.join(map(repr, broken))}; "
+            "check the training and the export"
+        )
+
+
+def _described(spec: ModelInput, head: Sequence[HeadStep]) -> ModelInput:
+    if any(isinstance(step, Missing) and step.source == spec.name for step in head):
+        spec = replace(spec, missing=True)
+    tables = [s for s in head if isinstance(s, OneHot) and s.source == spec.name and s.strict]
+    if not tables or len(np.unique(np.concatenate([s.columns for s in tables]))) < spec.size:
+        return spec
+    low, high = min(s.values.min() for s in tables), max(s.values.max() for s in tables)
+    return replace(spec, tokens=(int(low), int(high)))
+
+
+def _refusal(problems: Iterable[Problem], versions: Mapping[str, int]) -> ModelError:
+    layers = defaultdict(list)
+    for problem in problems:
+        layers[problem.operator, problem.reason].append(repr(problem.layer))
+    lines = [
+        f"  {repr(operator)[1:-1]} ({', '.join(names)}) {reason}"
+        for (operator, reason), names in layers.items()
+    ]
+    advice = "Replace these nodes, or compute them outside the model; docs/models.md has the list."
+    if versions.get("", OLDEST_OPSET) < OLDEST_OPSET:
+        advice = f"Export the model with opset {OLDEST_OPSET} or later."
+    return ModelError("\n".join(["the model cannot be computed under encryption:", *lines, advice]))

@@ -1,0 +1,33 @@
+"""Why a node is refused, and the sizes past which a model is."""
+
+from collections.abc import Sequence
+from math import prod
+
+from hecompile.errors import ModelError
+
+MAX_NODES = 200_000
+"""In the model with its functions inlined, and in the graph."""
+MAX_TENSOR_ELEMENTS = 1 << 26
+MAX_GRAPH_ELEMENTS = 1 << 28
+"""In all of the graph's values together, for one row."""
+
+
+class Unsupported(Exception):
+    """One node cannot be lowered. The text completes a sentence that starts with the node."""
+
+
+class MixesRows(Unsupported):
+    def __init__(self) -> None:
+        super().__init__("mixes the rows of a batch, or treats them differently")
+
+
+class TooLarge(ModelError):
+    pass
+
+
+def check_size(shape: Sequence[int], limit: int = MAX_TENSOR_ELEMENTS) -> None:
+    if (size := prod(map(int, shape))) > limit:
+        raise TooLarge(
+            f"the model needs {size:,} values at once, and the limit is {limit:,}; "
+            "export a smaller model, or one with a batch of 1"
+        )

@@ -1,0 +1,31 @@
+"""One lowering for each family of ONNX operators. Importing a module registers its operators."""
+
+from hecompile.frontend.operators import (
+    convolution,
+    elementwise,
+    lookups,
+    ml,
+    movement,
+    normalization,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    resize,
+    svm,
+)
+
+__all__ = [
+    "convolution",
+    "elementwise",
+    "lookups",
+    "ml",
+    "movement",
+    "normalization",
+    "products",
+    "quantization",
+    "recurrent",
+    "reductions",
+    "resize",
+    "svm",
+]

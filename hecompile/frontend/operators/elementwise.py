@@ -1,0 +1,200 @@
+"""Arithmetic, activations, comparisons and casts."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx
+
+from hecompile.frontend.head import is_input, one_hot
+from hecompile.frontend.limits import Unsupported
+from hecompile.frontend.pointwise import add, apply, maximum, minimum, multiply, subtract
+from hecompile.frontend.registry import ML, Call, operator
+from hecompile.frontend.tail import is_public
+from hecompile.frontend.tensor import Tensor, Value, encrypted, stack
+from hecompile.runtime.arrays import Floats
+from hecompile.runtime.functions import FUNCTIONS
+
+FUNCTION = "An elementwise function"
+_EXACT = "Exact arithmetic"
+
+
+def _erf(x: Floats) -> Any:
+    from scipy.special import erf  # Slow to import.
+
+    return erf(x)
+
+
+def _gelu(x: Floats, approximate: str) -> Any:
+    if approximate == "tanh":
+        return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    return x / 2 * (1 + _erf(x / np.sqrt(2)))
+
+
+_SERVER_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    "Acos": np.arccos,
+    "Acosh": np.arccosh,
+    "Asin": np.arcsin,
+    "Atanh": np.arctanh,
+    "Cos": np.cos,
+    "Cosh": np.cosh,
+    "Erf": _erf,
+    "Expm1": np.expm1,
+    "Gelu": _gelu,
+    "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "Log1p": np.log1p,
+    "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    "Shrink": lambda x, bias, lambd: np.where(np.abs(x) > lambd, x - np.sign(x) * bias, 0),
+    "Sin": np.sin,
+    "Swish": lambda x, alpha: x * FUNCTIONS["Sigmoid"](alpha * x),
+    "Tan": np.tan,
+    "ThresholdedRelu": lambda x, alpha: np.where(x > alpha, x, 0),
+}
+
+
+def activation(name: str, x: Value, *parameters: Any) -> Value:
+    """An ONNX function of one value. `parameters` are its attributes, in order of their names."""
+    if name in FUNCTIONS:
+        return apply(name, x, *parameters)
+    return apply(name, x, function=lambda rows: _SERVER_FUNCTIONS[name](rows, *parameters))
+
+
+@operator(
+    "Abs Asinh Atan Ceil Celu Elu Exp Floor HardSigmoid LeakyRelu Log Reciprocal Relu Round Selu "
+    "Sigmoid Sign Sinh Softplus Softsign Sqrt Tanh " + " ".join(_SERVER_FUNCTIONS),
+    FUNCTION,
+)
+def unary(call: Call) -> Value:
+    names = sorted(call.schema.attributes.keys() - {"consumed_inputs"})
+    return activation(call.node.op_type, call.inputs[0], *map(call.get, names))
+
+
+@operator("Add Mul Sub", _EXACT)
+def arithmetic(call: Call) -> Value:
+    if call.get("axis") is not None:
+        raise Unsupported("broadcasts as opsets before 7 did")
+    return apply(call.node.op_type, *call.inputs)
+
+
+@operator("Div", "Exact arithmetic; a reciprocal if the divisor is encrypted", folds=False)
+def divide(call: Call) -> Value:
+    a, b = call.inputs
+    quotient = apply("Div", a, b)
+    return (apply("Trunc", quotient) if a.dtype.kind in "iu" else quotient).astype(a.dtype)
+
+
+@operator("Pow", "Exact arithmetic for whole exponents from 0 to 64; else a function")
+def power(call: Call) -> Value:
+    return apply("Pow", *call.inputs).astype(call.inputs[0].dtype)
+
+
+@operator("Neg", _EXACT)
+def negate(call: Call) -> Value:
+    return multiply(call.inputs[0], -1.0)
+
+
+@operator("Mean Sum", _EXACT)
+def total(call: Call) -> Value:
+    result: Value = reduce(add, call.inputs)
+    return multiply(result, 1 / len(call.inputs)) if call.node.op_type == "Mean" else result
+
+
+@operator("Max Min", "A maximum; a function where all but one operand are constant")
+def extreme(call: Call) -> Value:
+    name = call.node.op_type
+    tensors = [x for x in call.inputs if isinstance(x, Tensor)]
+    if len(tensors) > 2 and all(x.term for x in tensors):
+        tensors = [(maximum if name == "Max" else minimum)(encrypted(stack(tensors, -1)))]
+    constants = [x for x in call.inputs if not isinstance(x, Tensor)]
+    result: Value = reduce(lambda a, b: apply(name, a, b), [*tensors, *constants])
+    return result
+
+
+@operator("Clip", FUNCTION)
+def clip(call: Call) -> Value:
+    x = call.inputs[0]
+    low, high = call.value(1, call.get("min")), call.value(2, call.get("max"))
+    if low is None or high is None:
+        x = x if low is None else apply("Max", x, low)
+        return x if high is None else apply("Min", x, high)
+    return apply("Clip", x, low, high)
+
+
+@operator("PRelu", FUNCTION)
+def parametric_relu(call: Call) -> Value:
+    return apply("PRelu", call.inputs[0], call.constant(1), function=FUNCTIONS["LeakyRelu"])
+
+
+@operator("Mod", FUNCTION)
+def remainder(call: Call) -> Value:
+    return apply("Mod", *call.inputs, function=np.fmod if call.get("fmod") else np.mod)
+
+
+@operator("Greater GreaterOrEqual Less LessOrEqual", "A step function")
+def compare(call: Call) -> Value:
+    name = call.node.op_type
+    operands = call.inputs[::-1] if name.startswith("Less") else call.inputs
+    return apply(name.replace("Less", "Greater"), *operands).astype(bool)
+
+
+@operator("Equal", "A step function; exact on an integer input")
+def equal(call: Call) -> Value:
+    x, other = call.inputs if isinstance(call.inputs[0], Tensor) else call.inputs[::-1]
+    if isinstance(other, np.ndarray) and other.dtype.kind in "OU":
+        other = call.circuit.tail.codes(other)
+    elif (
+        x.dtype.kind in "iu" and not isinstance(other, Tensor) and is_public(other) and is_input(x)
+    ):
+        flags = one_hot(x, other.ravel()[:1], strict=False)[..., 0]
+        return multiply(flags, np.ones(other.shape)).astype(bool)
+    return apply("Equal", x, other).astype(bool)
+
+
+@operator("Binarizer", "A step function", ML)
+def binarize(call: Call) -> Value:
+    return apply("Greater", call.inputs[0], np.array(call.get("threshold"), np.float32))
+
+
+@operator("And Or Xor", _EXACT)
+def logic(call: Call) -> Value:
+    return apply(call.node.op_type, *call.inputs)
+
+
+@operator("Not", _EXACT)
+def invert(call: Call) -> Value:
+    return subtract(1.0, call.inputs[0])
+
+
+@operator("Where", _EXACT)
+def where(call: Call) -> Value:
+    return apply("Where", *call.inputs).astype(call.inputs[1].dtype)
+
+
+@operator("IsInf IsNaN", "A constant, since encrypted values are finite")
+def not_finite(call: Call) -> Value:
+    return np.zeros(call.inputs[0].shape, bool)
+
+
+@operator("Cast CastLike", "Nothing; a step function from floats to integers", folds=False)
+def cast(call: Call) -> Value:
+    x = call.inputs[0]
+    if call.node.op_type == "Cast":
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(call.get("to"))
+    else:
+        dtype = call.inputs[1].dtype
+    if dtype == x.dtype or not isinstance(x, Tensor):
+        with np.errstate(all="ignore"):
+            return x.astype(dtype)  # type: ignore[no-any-return]
+    if not all(
+        (t.kind in "biuf" and t.type.__module__ == "numpy") or t.name == "bfloat16"
+        for t in (x.dtype, dtype)
+    ):
+        raise Unsupported(f"cannot turn {x.dtype} into {dtype}")
+    if dtype.kind == "b":
+        return subtract(1.0, apply("Equal", x, 0.0)).astype(dtype)
+    if dtype.kind in "iu" and x.dtype.kind not in "biu":
+        # A lookup that follows reads the input itself, which must then hold whole numbers.
+        return replace(encrypted(apply("Trunc", x)), dtype=dtype)
+    return x.astype(dtype)

@@ -1,0 +1,107 @@
+"""Linear models and preprocessing of ai.onnx.ml, and the ending that its classifiers share."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hecompile.frontend.algebra import dense, look_up, on_client, softmax
+from hecompile.frontend.head import missing, one_hot
+from hecompile.frontend.limits import Unsupported
+from hecompile.frontend.pointwise import add, apply, multiply, subtract
+from hecompile.frontend.registry import ML, Call, numbers, operator
+from hecompile.frontend.tensor import Tensor, Value, concatenate, encrypted
+
+
+def features(call: Call) -> Tensor:
+    """The first input as `[rows, features]`."""
+    x = call.tensor().astype(np.float32)
+    return x[None] if x.ndim == 1 else x
+
+
+def as_scores(x: Value) -> Tensor:
+    """Class scores, which the client decrypts, and may go on to combine."""
+    return replace(encrypted(x), clear=encrypted(x).revealed(), scores=True)
+
+
+def post_transform(kind: str, scores: Value) -> Value:
+    """SOFTMAX_ZERO skips scores that are exactly zero, which no encrypted score is."""
+    if kind in ("SOFTMAX", "SOFTMAX_ZERO"):
+        return softmax(encrypted(scores))
+    if kind == "NONE":
+        return scores
+    return apply({"LOGISTIC": "Sigmoid", "PROBIT": "Probit"}[kind], scores)
+
+
+def class_labels(call: Call) -> NDArray[Any]:
+    if texts := call.get("classlabels_strings"):
+        return np.array(texts, object)
+    return np.array(call.get("classlabels_ints") or call.get("classlabels_int64s"), np.int64)
+
+
+def label_at(position: Value, labels: NDArray[Any]) -> Tensor:
+    return look_up(encrypted(position), np.arange(len(labels)), labels, labels[0])
+
+
+def best_label(scores: Value, labels: NDArray[Any]) -> Tensor:
+    return label_at(on_client("ArgMax", encrypted(scores)), labels)
+
+
+def _affine(call: Call, outputs: int) -> Value:
+    weight = numbers(call.get("coefficients")).reshape(outputs, -1)
+    return dense(features(call), weight, numbers(call.get("intercepts", 0.0)))
+
+
+@operator("LinearRegressor", "A dense layer", ML)
+def linear_regressor(call: Call) -> Value:
+    kind, targets = call.get("post_transform"), call.get("targets")
+    # onnxruntime applies only PROBIT to a lone score.
+    return post_transform(
+        kind if targets > 1 or kind == "PROBIT" else "NONE", _affine(call, targets)
+    )
+
+
+@operator("LinearClassifier", "A dense layer; the client picks the label", ML)
+def linear_classifier(call: Call) -> list[Value]:
+    labels, kind = class_labels(call), call.get("post_transform")
+    scores = as_scores(_affine(call, len(call.get("coefficients")) // call.tensor().shape[-1]))
+    if scores.shape[-1] > 1:
+        return [best_label(scores, labels), post_transform(kind, scores)]
+    if len(labels) != 2 or kind == "PROBIT":
+        raise Unsupported("has one score, which needs two classes and no PROBIT")
+    label = label_at(apply("Greater", scores[:, 0], 0.0), labels)
+    return [label, concatenate([subtract(1.0, scores), scores], 1)]
+
+
+@operator("Scaler", "A scale and a bias", ML)
+def scaler(call: Call) -> Value:
+    offset, scale = numbers(call.get("offset", 0.0)), numbers(call.get("scale", 1.0))
+    return add(multiply(call.inputs[0], scale), -offset * scale).astype(np.float32)
+
+
+@operator("Imputer", "Flags that the client computes from an input, and a dense layer", ML)
+def imputer(call: Call) -> Value:
+    x = call.tensor()
+    if fillers := call.get("imputed_value_floats"):
+        marker = call.get("replaced_value_float")
+    else:
+        fillers, marker = call.get("imputed_value_int64s"), call.get("replaced_value_int64")
+    if np.isnan(marker):
+        return add(x, multiply(missing(x), numbers(fillers)))
+    flags = one_hot(x, np.array([marker]), strict=False)[..., 0]
+    return add(x, multiply(flags, numbers(fillers) - marker))
+
+
+@operator("FeatureVectorizer", "Data movement", ML)
+def feature_vectorizer(call: Call) -> Value:
+    columns: list[Value] = []
+    for x, width in zip(call.inputs, call.get("inputdimensions"), strict=True):
+        flat = x.reshape([x.shape[0] if x.ndim > 1 else 1, -1])[:, :width]
+        columns += [flat, np.zeros((flat.shape[0], width - flat.shape[1]))]
+    return concatenate([x for x in columns if x.size], 1).astype(np.float32)
+
+
+@operator("ZipMap", "An array of scores, with a column for each class", ML)
+def zip_map(call: Call) -> Value:
+    return replace(features(call), notes={"columns": tuple(map(str, class_labels(call)))})

@@ -1,0 +1,120 @@
+"""Operators that only move data, and those that read a shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hecompile.frontend.limits import Unsupported, check_size
+from hecompile.frontend.registry import Call, operator
+from hecompile.frontend.tensor import Tensor, Value, concatenate, move, stack
+
+MOVED = "Data movement"
+
+
+def run_on_ids(call: Call, data: Sequence[int]) -> list[Value]:
+    """Run the node with ids in place of the inputs at `data`. The others must be constant."""
+    inputs = [None if i in data else call.constant(i) for i in range(len(call.inputs))]
+    call.check_output_sizes()
+
+    def rearrange(*ids: Any) -> list[Any]:
+        replaced = dict(zip(data, ids, strict=True))
+        return call.run([replaced.get(i, value) for i, value in enumerate(inputs)])
+
+    return move(rearrange, *(call.inputs[i] for i in data))
+
+
+@operator(
+    "Compress DepthToSpace Expand GatherElements GatherND Reshape ReverseSequence Slice "
+    "SpaceToDepth Split Squeeze Tile Transpose Trilu",
+    MOVED,
+)
+def rearranged(call: Call) -> list[Value]:
+    return run_on_ids(call, [0])
+
+
+@operator("Flatten", MOVED)
+def flatten(call: Call) -> Value:
+    x = call.tensor()
+    return x.reshape([int(np.prod(x.shape[: call.get("axis")])), -1])
+
+
+@operator("Unsqueeze", MOVED, folds=False)
+def unsqueeze(call: Call) -> list[Value]:
+    axes = tuple(np.ravel(call.constant(1, call.get("axes"))))
+    return move(lambda ids: [np.expand_dims(ids, axes)], call.inputs[0])
+
+
+@operator("Concat", MOVED)
+def concat(call: Call) -> Value:
+    call.check_output_sizes()
+    return concatenate([x for x in call.inputs if x.size or x.ndim > 1], call.get("axis"))
+
+
+@operator("ScatterElements ScatterND", f"{MOVED}, without a reduction")
+def scatter(call: Call) -> list[Value]:
+    if call.get("reduction", "none") != "none":
+        raise Unsupported("is supported only without a reduction")
+    return run_on_ids(call, [0, 2])
+
+
+@operator("Pad", MOVED, folds=False)
+def pad(call: Call) -> list[Value]:
+    x, mode = call.inputs[0], call.get("mode")
+    axes = np.ravel(call.constant(3, np.arange(x.ndim)))
+    widths = np.zeros((x.ndim, 2), np.int64)
+    widths[axes] = np.reshape(call.constant(1, call.get("pads")), (2, -1)).T
+    check_size(np.maximum(widths, 0).sum(axis=1) + x.shape)
+    crop = tuple(
+        slice(max(-a, 0), n - max(-b, 0)) for (a, b), n in zip(widths, x.shape, strict=True)
+    )
+
+    def padded(ids: Any, filler: Any) -> list[Any]:
+        options = {"constant_values": filler.ravel()[0]} if mode == "constant" else {}
+        return [np.pad(ids[crop], np.maximum(widths, 0), mode, **options)]
+
+    return move(padded, x, call.value(2, np.array(call.get("value", 0), x.dtype)))
+
+
+@operator("Identity", "Nothing", folds=False)
+def identity(call: Call) -> list[Any]:
+    return [call.inputs[0]]
+
+
+@operator("Dropout", "Nothing", folds=False)
+def dropout(call: Call) -> list[Value]:
+    if call.constant(2, False) and call.constant(1, 0.5):
+        raise Unsupported("is in training mode; call model.eval() before exporting")
+    return [call.inputs[0], np.ones(call.inputs[0].shape, bool)]
+
+
+@operator("Shape", "A constant", folds=False)
+def shape(call: Call) -> Value:
+    return np.array(call.inputs[0].shape[call.get("start") : call.get("end")], np.int64)
+
+
+@operator("Size", "A constant", folds=False)
+def size(call: Call) -> Value:
+    return np.array(call.inputs[0].size, np.int64)
+
+
+@operator("SequenceConstruct", MOVED)
+def sequence_construct(call: Call) -> list[Any]:
+    return [list(call.inputs)]
+
+
+@operator("SequenceAt", MOVED)
+def sequence_at(call: Call) -> list[Value]:
+    return [call.inputs[0][call.constant(1).item()]]
+
+
+@operator("SplitToSequence", MOVED)
+def split_to_sequence(call: Call) -> list[Any]:
+    split = [call.constant(i) for i in range(1, len(call.inputs))]
+    return [move(lambda ids: call.run([ids, *split])[0], call.inputs[0])]
+
+
+@operator("ConcatFromSequence", MOVED)
+def concat_from_sequence(call: Call) -> Value:
+    parts: list[Tensor] = call.inputs[0]
+    return (stack if call.get("new_axis") else concatenate)(parts, call.get("axis"))

@@ -1,0 +1,97 @@
+"""Normalization by stored statistics, which is linear, and by the input's own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hecompile.frontend.algebra import centred, dense, reduce, weighted_sum
+from hecompile.frontend.elements import along
+from hecompile.frontend.limits import Unsupported, check_size
+from hecompile.frontend.operators.reductions import REDUCTIONS
+from hecompile.frontend.pointwise import add, apply, multiply
+from hecompile.frontend.registry import ML, Call, numbers, operator
+from hecompile.frontend.tensor import Tensor, Value, encrypted, from_blocks, to_blocks
+
+_OWN = "Products and one inverse root"
+_TINY = 1e-30
+"""Keeps a row of zeros at zero."""
+
+
+@operator("BatchNormalization", "A scale and a bias")
+def batch_normalization(call: Call) -> Value:
+    if call.get("training_mode") or any(map(call.wants, range(1, 5))):
+        raise Unsupported("is in training mode; call model.eval() before exporting")
+    x = call.tensor()
+    scale, bias, mean, variance = (numbers(call.constant(i)) for i in range(1, 5))
+    factor = scale / np.sqrt(variance + call.get("epsilon"))
+    shape = (*factor.shape, *[1] * (x.ndim - 1 - factor.ndim))
+    return add(multiply(x, factor.reshape(shape)), (bias - mean * factor).reshape(shape))
+
+
+def _inverse_root_mean_square(blocks: Value, epsilon: float) -> Value:
+    squares = weighted_sum(encrypted(multiply(blocks, blocks)), 1 / blocks.shape[-1])
+    root = apply("InverseRoot", squares, function=lambda x: (np.maximum(x, 0) + epsilon) ** -0.5)
+    return root[..., None]
+
+
+def _standardized(
+    x: Tensor, axes: Sequence[int], epsilon: float, centre: bool = True
+) -> list[Value]:
+    """The result, and the inverse of the standard deviation."""
+    blocks = centred(to_blocks(x, axes)) if centre else to_blocks(x, axes)
+    inverse = _inverse_root_mean_square(blocks, epsilon)
+    return [from_blocks(encrypted(multiply(blocks, inverse)), x.shape, axes), inverse]
+
+
+@operator("LayerNormalization RMSNormalization", _OWN)
+def layer_normalization(call: Call) -> list[Value]:
+    x = call.tensor()
+    axes = list(range(x.ndim))[call.get("axis") :]
+    y, inverse = _standardized(x, axes, call.get("epsilon"), call.node.op_type.startswith("Layer"))
+    statistics = (reduce("Mean", to_blocks(x, axes)), inverse)
+    shape = [*x.shape[: axes[0]], *[1] * len(axes)]
+    y = add(multiply(y, call.inputs[1]), call.value(2, 0.0))
+    return [y, *(value.reshape(shape).astype(np.float32) for value in statistics)]
+
+
+@operator("GroupNormalization InstanceNormalization", _OWN)
+def group_normalization(call: Call) -> Value:
+    x = call.tensor()
+    count, channels = x.shape[:2]
+    grouped = x.reshape([count, call.get("num_groups", channels), -1])
+    y = _standardized(grouped, [2], call.get("epsilon"))[0].reshape(x.shape)
+    # Before opset 21, the scale and the bias were for each group.
+    scale, bias = (
+        along(np.repeat(values, channels // len(values)), 1, x.ndim)
+        for values in (call.constant(1), call.constant(2))
+    )
+    return add(multiply(y, scale), bias)
+
+
+def _divided_by_norm(x: Tensor, axis: int, norm: str) -> Value:
+    blocks = to_blocks(x, [axis])
+    size = REDUCTIONS[norm](blocks)
+    size = size if norm == "Max" else apply("Max", size, _TINY)
+    inverse = apply("Reciprocal", size)
+    return from_blocks(encrypted(multiply(blocks, inverse[..., None])), x.shape, [axis])
+
+
+@operator("LpNormalization", _OWN)
+def lp_normalization(call: Call) -> Value:
+    return _divided_by_norm(call.tensor(), call.get("axis"), f"L{call.get('p')}")
+
+
+@operator("Normalizer", "The client's, on final scores; else products and a reciprocal", ML)
+def normalizer(call: Call) -> Value:
+    return _divided_by_norm(call.tensor(), -1, call.get("norm").title()).astype(np.float32)
+
+
+@operator("LRN", _OWN)
+def local_response_normalization(call: Call) -> Value:
+    x, size = call.tensor(), call.get("size")
+    check_size((x.shape[1], x.shape[1]))
+    near = np.tri(x.shape[1], k=size // 2) - np.tri(x.shape[1], k=-((size + 1) // 2))
+    blocks = to_blocks(x, [1])
+    energy = dense(multiply(blocks, blocks), near * call.get("alpha") / size, call.get("bias"))
+    damped = multiply(blocks, apply("Pow", energy, -call.get("beta")))
+    return from_blocks(encrypted(damped), x.shape, [1])

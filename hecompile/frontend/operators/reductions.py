@@ -1,0 +1,104 @@
+"""Reductions, softmax, and the ranking of scores."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from hecompile.frontend.algebra import dense, on_client, reduce, softmax
+from hecompile.frontend.limits import check_size
+from hecompile.frontend.pointwise import add, apply, multiply, subtract
+from hecompile.frontend.registry import Call, operator
+from hecompile.frontend.tensor import Tensor, Value, concatenate, encrypted, from_blocks, to_blocks
+
+_CLIENT = "Computed by the client, at the end of a model"
+
+
+def _sum(blocks: Value) -> Tensor:
+    return reduce("Sum", encrypted(blocks))
+
+
+def _product(blocks: Value) -> Value:
+    while (half := blocks.shape[-1] // 2) > 0:
+        pairs = multiply(blocks[..., :half], blocks[..., half : 2 * half])
+        blocks = concatenate([pairs, blocks[..., 2 * half :]], -1)
+    return blocks[..., 0]
+
+
+def _log_sum_exp(blocks: Tensor) -> Value:
+    mean = reduce("Mean", blocks)
+    return add(apply("Log", _sum(apply("Exp", subtract(blocks, mean[..., None])))), mean)
+
+
+REDUCTIONS: Mapping[str, Callable[[Tensor], Value]] = {
+    "L1": lambda x: _sum(apply("Abs", x)),
+    "L2": lambda x: apply("Sqrt", _sum(multiply(x, x))),
+    "LogSum": lambda x: apply("Log", _sum(x)),
+    "LogSumExp": _log_sum_exp,
+    "Max": lambda x: reduce("Max", x),
+    "Mean": lambda x: reduce("Mean", x),
+    "Min": lambda x: reduce("Min", x),
+    "Prod": _product,
+    "Sum": _sum,
+    "SumSquare": lambda x: _sum(multiply(x, x)),
+}
+
+
+@operator("ReduceMean ReduceProd ReduceSum ReduceSumSquare", "Exact arithmetic")
+@operator("ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp", "A sum and elementwise functions")
+@operator("ReduceMax ReduceMin", "A maximum")
+def reduction(call: Call) -> Value:
+    x = call.tensor()
+    axes = [int(axis) % x.ndim for axis in np.ravel(call.constant(1, call.get("axes", [])))]
+    if not axes and not call.get("noop_with_empty_axes"):
+        axes = list(range(x.ndim))
+    result = REDUCTIONS[call.node.op_type.removeprefix("Reduce")](to_blocks(x, axes))
+    return _with_axes(call, result, x, axes)
+
+
+def _with_axes(call: Call, result: Value, x: Tensor, axes: list[int]) -> Value:
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    return result.reshape(kept) if call.get("keepdims") else result
+
+
+@operator("CumSum", "A dense layer")
+def cumulative_sum(call: Call) -> Value:
+    x, axes = call.tensor(), [call.constant(1).item()]
+    width = x.shape[axes[0]]
+    check_size((width, width))
+    earlier = np.tri(width, k=-call.get("exclusive"))
+    sums = dense(to_blocks(x, axes), earlier.T if call.get("reverse") else earlier)
+    return from_blocks(encrypted(sums), x.shape, axes)
+
+
+@operator("LogSoftmax Softmax", "The client's, at the end of a model; else functions and products")
+@operator("Hardmax", _CLIENT)
+def normalized_scores(call: Call) -> Value:
+    x, axis, name = call.tensor(), call.get("axis"), call.node.op_type
+    axes = [axis] if call.opset >= 13 else list(range(x.ndim))[axis:]
+    blocks = to_blocks(x, axes)
+    if name == "Hardmax":
+        return from_blocks(on_client(name, blocks, x.dtype), x.shape, axes)
+    return from_blocks(softmax(blocks, logarithm=name == "LogSoftmax"), x.shape, axes)
+
+
+@operator("ArgMax ArgMin", _CLIENT)
+def position_of_extreme(call: Call) -> Value:
+    x = call.tensor()
+    axes = [call.get("axis") % x.ndim]
+    blocks = to_blocks(x, axes)
+    position: Value = on_client(call.node.op_type, blocks)
+    if call.get("select_last_index"):
+        position = subtract(blocks.shape[-1] - 1.0, on_client(call.node.op_type, blocks[..., ::-1]))
+    return _with_axes(call, position, x, axes)
+
+
+@operator("TopK", _CLIENT)
+def top_k(call: Call) -> list[Value]:
+    x, axes = call.tensor(), [call.get("axis")]
+    count = int(np.ravel(call.constant(1, call.get("k")))[0])
+    blocks, largest = to_blocks(x, axes), call.get("largest", 1)
+    values = on_client("Sort", blocks, x.dtype)[..., :: -1 if largest else 1]
+    positions = on_client("Descending" if largest else "Ascending", blocks)
+    shape = list(x.shape)
+    shape[axes[0]] = count
+    return [from_blocks(y[..., :count], shape, axes) for y in (values, positions)]
