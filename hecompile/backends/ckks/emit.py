@@ -1,0 +1,221 @@
+"""Operations, with their layouts and levels, to instructions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import ceil, log2
+
+import numpy as np
+
+from hecompile.backends.ckks import costs
+from hecompile.backends.ckks.costs import Rates
+from hecompile.backends.ckks.diagonals import Schedule, best_schedule, plaintexts, survey
+from hecompile.backends.ckks.ladder import Ladder
+from hecompile.backends.ckks.layouts import Layout
+from hecompile.backends.ckks.maps import Map
+from hecompile.backends.ckks.operations import Operation
+from hecompile.backends.ckks.packing import Choice
+from hecompile.backends.ckks.stages import widest_prime
+from hecompile.runtime.ckks import circuit as c
+from hecompile.runtime.ckks.ring import MAX_TERMS
+
+_SPECIAL_COUNTS = (1, 2, 3, 5, 8)  # few, so that layers can share their keys
+
+
+@dataclass(frozen=True)
+class Value:
+    index: int
+    level: int
+    layout: Layout
+
+
+class Emitter:
+    """Writes one block. A `sketch` has the right sizes but no weights, and is quick to make."""
+
+    def __init__(
+        self, ladder: Ladder, rates: Rates, rows: int, sketch: bool, top: int | None = None
+    ) -> None:
+        """`top` is the level that a bootstrap gives."""
+        self._ladder, self._rates, self._rows = ladder, rates, rows
+        self._sketch, self._top = sketch, top
+        self.instructions: list[c.Instruction] = []
+        self.nodes: list[str] = []
+        self.values: dict[Operation, Value] = {}
+        self._node = ""
+        self._linearized: dict[int, int] = {}
+        self._moved: dict[tuple[Operation, int], Value] = {}
+
+    def add(self, step: c.Instruction) -> int:
+        self.instructions.append(step)
+        self.nodes.append(self._node)
+        return len(self.instructions) - 1
+
+    def _shape(self, index: int) -> c.Shape:
+        return self.instructions[index].result
+
+    def resting(self, layout: Layout, level: int) -> c.Shape:
+        rung = self._ladder.rungs[level]
+        return c.Shape(layout.count, 2, rung.limbs, rung.scale, layout.period)
+
+    def _working(self, layout: Layout, level: int, parts: int = 2) -> c.Shape:
+        limbs, scale = self._ladder.rungs[level + 1].limbs, self._ladder.working_scale(level)
+        return c.Shape(layout.count, parts, limbs, scale, layout.period)
+
+    def _special_counts(self, limbs: int) -> list[int]:
+        most = len(self._ladder.ring.special)
+        counts = [count for count in _SPECIAL_COUNTS if count < most] + [most]
+        return [n for n in counts if limbs / MAX_TERMS <= self._rates.digits(limbs, n) <= MAX_TERMS]
+
+    def best_special(self, limbs: int) -> int:
+        return min(
+            self._special_counts(limbs), key=lambda n: self._rates.rescale(2, limbs, limbs, n)
+        )
+
+    def receive(self, operation: Operation, name: str, layout: Layout, level: int) -> None:
+        self._node = operation.node
+        index = self.add(c.Receive(name, result=self.resting(layout, level)))
+        self.values[operation] = Value(index, level, layout)
+
+    def _rescale(self, index: int, result: c.Shape) -> int:
+        shape = self._shape(index)
+        special = self.best_special(shape.limbs) if shape.parts == 3 else 0
+        return self.add(c.Rescale(index, special, result=result))
+
+    def linear(self, index: int) -> int:
+        """In two parts. Relinearizing waits for this, as a layer in between may have shrunk it."""
+        if self._shape(index).parts == 3 and index not in self._linearized:
+            self._linearized[index] = self._rescale(index, replace(self._shape(index), parts=2))
+        return self._linearized.get(index, index)
+
+    def _lowered(self, value: Value, level: int) -> Value:
+        """Times 1, so that it has the scale of a lower level."""
+        if value.level == level:
+            return value
+        ones = survey(np.ones(len(value.layout.position)), value.layout, value.layout)
+        schedule, source = best_schedule([ones], 0, 0, 0), self.linear(value.index)
+        result = self.resting(value.layout, level)
+        return Value(self._diagonals(schedule, [source], level, result), level, value.layout)
+
+    def _at_least(self, operation: Operation, level: int) -> Value:
+        value = self.values[operation]
+        if value.level < level:
+            assert self._top is not None
+            source = self.linear(self._lowered(value, 0).index)
+            index = self.add(c.Bootstrap(source, result=self.resting(value.layout, self._top)))
+            self.values[operation] = Value(index, self._top, value.layout)
+        return self.values[operation]
+
+    def _exactly(self, operation: Operation, level: int) -> int:
+        if (operation, level) not in self._moved:
+            self._moved[operation, level] = self._lowered(self._at_least(operation, level), level)
+        return self.linear(self._moved[operation, level].index)
+
+    def _diagonals(
+        self,
+        schedule: Schedule,
+        sources: list[int],
+        level: int,
+        result: c.Shape,
+        folds: tuple[int, ...] = (),
+        conjugate: bool = False,
+    ) -> int:
+        working = self._working(schedule.surveys[0].target, level)
+        make = schedule.sketch if self._sketch else schedule.build
+        terms = [make(i, s, working.scale / self._shape(s).scale) for i, s in enumerate(sources)]
+        terms.sort(key=lambda term: (term.babies == (0,), -self._shape(term.source).parts))
+        folds = schedule.folds + folds
+        step = c.Diagonals(
+            tuple(terms), working.limbs, schedule.giants, folds, conjugate, result=result
+        )
+        if not (schedule.rotates or folds or conjugate):
+            return self.add(step)
+        counts = [self._shape(term.source).count for term in terms]
+        keys = len({*step.gaps, *folds, *(baby for term in terms for baby in term.babies)} - {0})
+
+        def cost(special: int) -> float:
+            variant = replace(step, special=special)
+            seconds = costs.price_diagonals(self._rates, variant, counts, self._rows).seconds
+            return seconds + keys * costs.KEY_BYTE * self._rates.key_bytes(working.limbs, special)
+
+        return self.add(replace(step, special=min(self._special_counts(working.limbs), key=cost)))
+
+    def _matrix_product(
+        self, weights: Map, source: int, working: c.Shape, least: float
+    ) -> int | None:
+        """At the working scale, or a whole fraction of it. None if it cannot be exact."""
+        shape = self._shape(source)
+        available = working.scale / shape.scale
+        finest = 2 ** widest_prime(weights, log2(max(self._ladder.ring.primes)))
+        scale = available / ceil(available / min(finest, 2**30 / weights.magnitudes[1]))
+        if scale < available and scale < 2**least:
+            return None
+        matrix = weights.matrix
+        integers = matrix.data if self._sketch else np.rint(matrix.data * scale).astype(np.int32)
+        arrays = (
+            matrix.indptr.astype(np.int64),
+            matrix.indices.astype(np.int32, copy=False),
+            integers,
+        )
+        result_scale = working.scale if scale == available else shape.scale * scale
+        result = replace(working, parts=shape.parts, scale=result_scale)
+        return self.add(c.MatrixProduct(source, c.IntegerMatrix(*arrays), result=result))
+
+    def _scalar_terms(
+        self, schedule: Schedule, sources: list[int], level: int, least: list[float]
+    ) -> int:
+        """With a row to a slot, weights are scalars, and matrices of them are integer products."""
+        surveys, target = list(schedule.surveys), schedule.surveys[0].target
+        working = self._working(target, level)
+        for term, weights in enumerate(s.weights for s in schedule.surveys):
+            if isinstance(weights, Map):
+                index = self._matrix_product(weights, sources[term], working, least[term])
+                if index is None:
+                    continue
+                if len(sources) == 1 and self._shape(index).scale == working.scale:
+                    return index
+                sources[term] = index
+                surveys[term] = survey(np.ones(len(target.position)), target, target)
+        result = replace(working, parts=max(self._shape(source).parts for source in sources))
+        return self._diagonals(replace(schedule, surveys=tuple(surveys)), sources, level, result)
+
+    def compute(
+        self,
+        operation: Operation,
+        choice: Choice,
+        level: int,
+        least: Mapping[tuple[Operation, int], float],
+        folds: tuple[int, ...] = (),
+        conjugate: bool = False,
+    ) -> None:
+        """`least` is each term's least weight scale, in bits."""
+        self._node, layout, schedule = operation.node, choice.layout, choice.schedule
+        resting, working = self.resting(layout, level), self._working(layout, level)
+        index = None
+        if schedule:
+            sources = [self._at_least(source, level + 1).index for source, _ in operation.terms]
+            if self._rows == self._ladder.ring.slots:
+                bits = [least[operation, term] for term in range(len(sources))]
+                index = self._scalar_terms(schedule, sources, level, bits)
+            else:
+                sources = [self.linear(source) for source in sources]
+                result = working if operation.products else resting
+                index = self._diagonals(schedule, sources, level, result, folds, conjugate)
+        for a, b, factor in operation.products:
+            left, right = self._exactly(a, level + 1), self._exactly(b, level + 1)
+            index = self.add(
+                c.Multiply(left, right, factor, index, result=replace(working, parts=3))
+            )
+        assert index is not None
+        if self._shape(index).limbs > resting.limbs:
+            index = self._rescale(index, resting)
+        if operation.bias is not None and operation.bias.any():
+            if self._sketch:
+                blank = np.broadcast_to(0.0, (min(layout.count, 64), layout.period))
+                bias = c.Bias(blank, layout.ciphertext)
+            else:
+                bias = plaintexts(operation.bias, layout, masked=True)
+            self.instructions[index] = replace(self.instructions[index], bias=bias)
+        self.values[operation] = Value(index, level, layout)
+
+    def block(self, outputs: Mapping[str, Operation]) -> c.Block:
+        indices = {name: self.linear(self.values[o].index) for name, o in outputs.items()}
+        return c.Block(tuple(self.instructions), indices, self._rows)

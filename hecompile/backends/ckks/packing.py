@@ -1,0 +1,158 @@
+"""Choose every operation's layout, by a beam search in the order of evaluation."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import networkx as nx
+
+from hecompile.backends.ckks import costs, layouts
+from hecompile.backends.ckks.costs import Rates
+from hecompile.backends.ckks.diagonals import Schedule, Survey, best_schedule, survey
+from hecompile.backends.ckks.layouts import Layout, Presentation
+from hecompile.backends.ckks.maps import Map
+from hecompile.backends.ckks.operations import Operation
+from hecompile.backends.ckks.translate import Network
+from hecompile.runtime.ckks.arithmetic import plain_length
+
+_BEAM = 6
+_SPARSEST = 64  # slots for each element, past which a layout of many ciphertexts is not tried
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout
+    seconds: float
+    schedule: Schedule | None = None
+    presentation: Presentation | None = None
+
+
+@dataclass(frozen=True)
+class _State:
+    cost: float
+    live: Mapping[Operation, Choice]
+    previous: "_State | None" = None
+    choice: Choice | None = None
+
+
+def schedule_terms(surveys: list[Survey], rates: Rates, limbs: int, special: int) -> Schedule:
+    giant = rates.giant(limbs, special)
+    key = rates.key_bytes(limbs, special) * costs.KEY_BYTE
+    hoist = rates.decompose(limbs, special) + rates.switch(limbs, special)
+    return best_schedule(surveys, rates.switch(limbs, special) / giant, key / giant, hoist / giant)
+
+
+class _Search:
+    """`rates` are those of a ring that is only a guess, as are each operation's `limbs`."""
+
+    def __init__(
+        self, network: Network, rates: Rates, rows: int, limbs: Mapping[Operation, int]
+    ) -> None:
+        self._network, self._rates, self._rows, self._limbs = network, rates, rows, limbs
+        self._features = rates.ring.slots // rows
+        self._choice = cache(self._priced)
+        # A product and its operands must lie alike. The first of such a family decides.
+        families = nx.utils.UnionFind()
+        for operation in network.operations:
+            families.union(operation, *operation.factors)
+        first: dict[Operation, Operation] = {}
+        self._leader = {o: first.setdefault(families[o], o) for o in network.operations}
+
+    def _reader(self, source: Operation) -> Map | None:
+        operations, outputs = self._network.operations, self._network.outputs.values()
+        reads = [weights for o in operations for s, weights in o.terms if s is source]
+        others = [*(s for o in operations for s in o.factors), *(h.operation for h in outputs)]
+        is_only = len(reads) == 1 and source not in others
+        return reads[0] if is_only and isinstance(reads[0], Map) else None
+
+    def _inputs(self, operation: Operation, forced: Layout | None) -> Iterator[Choice]:
+        shape, limbs = self._network.shapes[operation.node], self._limbs[operation]
+        found = layouts.presentations(shape, self._reader(operation), self._features)
+        for presentation in [Presentation(forced, found[0].elements)] if forced else found:
+            each = self._rates.unpack(limbs) + self._rates.request(limbs)
+            yield Choice(presentation.layout, presentation.layout.count * each, None, presentation)
+
+    def _targets(
+        self, operation: Operation, sources: tuple[tuple[Layout, Map | None], ...]
+    ) -> list[Layout]:
+        found = []
+        for (_, weights), (source, reader) in zip(operation.terms, sources, strict=True):
+            if not isinstance(weights, Map):
+                found.append(source)
+            elif self._features > 1:
+                found.append(layouts.anchored(reader or weights, source, self._features))
+        if not found or any(isinstance(weights, Map) for _, weights in operation.terms):
+            most = max(self._features, _SPARSEST * operation.size)
+            found = [layout for layout in found if layout.count * layout.period <= most]
+            found.append(layouts.contiguous(operation.size, self._features))
+        return list(dict.fromkeys(found))
+
+    def _priced(
+        self, operation: Operation, sources: tuple[tuple[Layout, Map | None], ...], target: Layout
+    ) -> Choice:
+        rates, limbs = self._rates, self._limbs[operation]
+        special = min(len(rates.ring.special), max(1, round(limbs / 4)))
+        each = len(operation.products) * rates.tensor(limbs)
+        each += rates.rescale(2, limbs, limbs - 1, special * bool(operation.products))
+        if not operation.terms:
+            return Choice(target, target.count * each)
+        surveys = [
+            survey(reader or weights, source, target)
+            for (_, weights), (source, reader) in zip(operation.terms, sources, strict=True)
+        ]
+        schedule = schedule_terms(surveys, rates, limbs, special)
+        turns = len(schedule.giants) - (0 in schedule.giants) + len(schedule.folds)
+        seconds = target.count * (each + turns * rates.giant(limbs, special))
+        key = rates.key_bytes(limbs, special) * costs.KEY_BYTE
+        seconds += key * len(schedule.folds)
+        for term, babies in zip(surveys, schedule.babies, strict=True):
+            used, length = limbs, plain_length(term.plain_period, self._rows)
+            if babies != (0,):
+                used, switches = limbs + special, len(babies) * rates.switch(limbs, special)
+                seconds += term.source.count * (rates.decompose(limbs, special) + switches)
+                seconds += key * len(babies)
+            if self._features == 1:
+                seconds += rates.integer_products(term.products, target.count, 2, limbs)
+            else:
+                seconds += rates.products(term.products, target.count, 2, used, length)
+        return Choice(target, seconds, schedule)
+
+    def _choices(self, operation: Operation, live: Mapping[Operation, Choice]) -> Iterator[Choice]:
+        leader = self._leader[operation]
+        forced = None if leader is operation else live[leader].layout
+        if not operation.sources:
+            yield from self._inputs(operation, forced)
+            return
+        chosen = [live[source] for source, _ in operation.terms]
+        sources = tuple(
+            (c.layout, c.presentation.reader if c.presentation else None) for c in chosen
+        )
+        for target in [forced] if forced else self._targets(operation, sources):
+            yield self._choice(operation, sources, target)
+
+    def run(self) -> dict[Operation, Choice]:
+        operations = self._network.operations
+        last = {s: o for o in operations for s in (o, *o.sources, self._leader[o])}
+        beam = [_State(0.0, {})]
+        for operation in operations:
+            states: dict[object, _State] = {}
+            for state in beam:
+                for choice in self._choices(operation, state.live):
+                    live = {**state.live, operation: choice}
+                    live = {o: c for o, c in live.items() if last[o] is not operation}
+                    likeness = tuple((c.layout, c.presentation) for c in live.values())
+                    cost = state.cost + choice.seconds
+                    if likeness not in states or cost < states[likeness].cost:
+                        states[likeness] = _State(cost, live, state, choice)
+            beam = sorted(states.values(), key=lambda state: state.cost)[:_BEAM]
+        choices, best = {}, beam[0]
+        for operation in reversed(operations):
+            assert best.choice and best.previous
+            choices[operation], best = best.choice, best.previous
+        return choices
+
+
+def choose_layouts(
+    network: Network, rates: Rates, rows: int, limbs: Mapping[Operation, int]
+) -> dict[Operation, Choice]:
+    return _Search(network, rates, rows, limbs).run()

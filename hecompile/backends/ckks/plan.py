@@ -1,0 +1,181 @@
+"""One complete way to run a network, and the circuit and figures that follow from it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from hecompile.backends.ckks import costs
+from hecompile.backends.ckks.bootstrap import Bootstrapper
+from hecompile.backends.ckks.costs import Price, Rates
+from hecompile.backends.ckks.emit import Emitter
+from hecompile.backends.ckks.ladder import Ladder
+from hecompile.backends.ckks.operations import Operation
+from hecompile.backends.ckks.packing import Choice
+from hecompile.backends.ckks.stages import Needs
+from hecompile.backends.ckks.translate import Network
+from hecompile.backends.target import Figures, LayerCost
+from hecompile.runtime.arrays import Floats
+from hecompile.runtime.ckks import circuit as c
+from hecompile.runtime.ckks.cpu.memory import IDLE_BYTES
+from hecompile.runtime.ckks.wire import packed_bytes
+
+_TILE_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What every plan for a model has to meet."""
+
+    batch_size: int
+    security: int
+    memory_bytes: int
+    public_key: bool
+    limits: Mapping[str, float]
+    fillers: Mapping[str, Floats]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    circuit: c.Circuit
+    figures: Figures
+    cost: float
+    """The server's time, with the client's and the bytes sent weighed in."""
+    least_memory_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    brief: Brief
+    network: Network
+    rows: int
+    choices: Mapping[Operation, Choice]
+    stages: Mapping[Operation, int]
+    needs: Needs
+    ladder: Ladder
+    levels: Sequence[int]
+    """Of each stage."""
+    bootstrapper: Bootstrapper | None = None
+
+    @cached_property
+    def sketch(self) -> Estimate:
+        return self.build(sketch=True)
+
+    def _emit(self, rates: Rates, sketch: bool) -> Emitter:
+        top = len(self.ladder.rungs) - 1
+        emitter = Emitter(self.ladder, rates, self.rows, sketch, top if self.bootstrapper else None)
+        highest: dict[Operation, int] = {}
+        for operation, stage in self.stages.items():
+            for source in operation.sources:
+                highest[source] = max(highest.get(source, 0), self.levels[stage] + 1)
+        for operation, stage in self.stages.items():
+            choice = self.choices[operation]
+            if operation.sources:
+                emitter.compute(operation, choice, self.levels[stage], self.needs.weight_bits)
+            else:
+                level = highest.get(operation, top) if self.bootstrapper else top
+                emitter.receive(operation, operation.node, choice.layout, level)
+        return emitter
+
+    def _parameters(self, main: c.Block, blocks: list[c.Block]) -> c.Parameters:
+        ring, keys = self.ladder.ring, dict[c.Key, int]()
+        for key, limbs in (use for block in blocks for use in block.keys(ring.slots)):
+            keys[key] = max(keys.get(key, 0), limbs)
+        special = max([key.special for key in keys] + [int(self.brief.public_key)])
+        inputs, outputs = {}, {}
+        for step in main.instructions:
+            if isinstance(step, c.Receive):
+                held = self.network.inputs[step.name]
+                presentation = self.choices[held.operation].presentation
+                assert presentation
+                sizes = (step.result.limbs, step.result.scale)
+                inputs[step.name] = c.Port(presentation.table(), held.unit, *sizes)
+        for name, held in self.network.outputs.items():
+            shape = main.instructions[main.outputs[name]].result
+            elements = self.choices[held.operation].layout.elements()
+            outputs[name] = c.Port(elements, held.unit, shape.limbs, shape.scale)
+        tile = ring.degree
+        if self.rows == ring.slots:
+            widest = max(step.result.count for step in main.instructions)
+            while tile > 64 and (tile * widest * 24 > _TILE_BYTES or tile == ring.degree):
+                tile //= 2
+        return c.Parameters(
+            replace(ring, special=ring.special[:special]),
+            self.brief.security,
+            self.rows,
+            tile,
+            tuple(c.SizedKey(key, limbs) for key, limbs in keys.items()),
+            inputs,
+            outputs,
+            self.brief.limits,
+            self.brief.fillers,
+            self.brief.public_key,
+        )
+
+    def build(self, sketch: bool) -> Estimate:
+        ring, rates = self.ladder.ring, Rates(self.ladder.ring)
+        emitter = self._emit(rates, sketch)
+        main = emitter.block({name: held.operation for name, held in self.network.outputs.items()})
+        refreshes = sum(s.result.count for s in main.instructions if isinstance(s, c.Bootstrap))
+        refresh = self.bootstrapper.emit(rates, sketch) if self.bootstrapper and refreshes else None
+        parameters = self._parameters(main, [main, *([refresh.block] if refresh else [])])
+        one = costs.price_block(rates, refresh.block, ring.degree)[0] if refresh else Price(0)
+        whole, times = costs.price_block(rates, main, parameters.tile, one)
+
+        def wire_bytes(ports: Mapping[str, c.Port]) -> int:
+            sizes = ((len(port.elements), ring.basis(port.limbs)) for port in ports.values())
+            return sum(packed_bytes(count, ring.degree, primes) for count, primes in sizes)
+
+        chunks = -(-self.brief.batch_size // self.rows)
+        request, response = wire_bytes(parameters.inputs), 2 * wire_bytes(parameters.outputs)
+        keys = sum(rates.key_bytes(key.limbs, key.key.special) for key in parameters.keys)
+        working = whole.scratch_bytes + min(whole.scratch_bytes // 2, IDLE_BYTES)
+        weights = whole.weight_bytes + one.weight_bytes
+        stored = sum(
+            term.diagonals.nbytes + term.products.nbytes
+            for block in [main, *([refresh.block] if refresh else [])]
+            for step in block.instructions
+            if isinstance(step, c.Diagonals)
+            for term in step.terms
+        )
+        fixed = costs.BASE_BYTES + keys + chunks * (request + response) + stored
+        wanted = parameters.expanded_key_bytes + weights
+        if fixed + working + wanted > self.brief.memory_bytes:
+            working += max(whole.largest_weight_bytes, one.largest_weight_bytes)
+        cache = max(0, self.brief.memory_bytes - fixed - working)
+        # What the cache cannot hold is made again at each use; keys have first claim on it.
+        missing = float(np.clip((wanted - cache) / max(weights, 1), 0, 1))
+        uses = whole.weight_bytes + one.weight_bytes * refreshes * (
+            cache < wanted - whole.weight_bytes
+        )
+        seconds = chunks * (whole.seconds + rates.encode(missing * uses / 8))
+        seconds *= 1.5 if cache < parameters.expanded_key_bytes else 1
+        sent = sum(
+            len(port.elements) * rates.request(port.limbs) for port in parameters.inputs.values()
+        )
+        cost = seconds + chunks * (sent + response * costs.REQUEST_BYTE) + keys * costs.KEY_BYTE
+        spent = Counter[str]()
+        for node, time in zip(emitter.nodes, times, strict=True):
+            spent[node] += time * seconds / whole.seconds
+        depths = {operation.node: stage for operation, stage in self.stages.items()}
+        figures = Figures(
+            depth=max(self.stages.values()),
+            request_bytes=chunks * request,
+            response_bytes=chunks * response,
+            evaluation_key_bytes=keys,
+            estimated_seconds=seconds,
+            estimated_memory_bytes=fixed + working + min(cache, wanted),
+            layers=tuple(LayerCost(node, depths[node], time) for node, time in spent.items()),
+            parameters={
+                "ring_degree": ring.degree,
+                "modulus_bits": parameters.ring.modulus_bits,
+                "primes": len(ring.primes),
+                "rows_per_ciphertext": self.rows,
+                "switching_keys": len(parameters.keys),
+                "bootstraps": refreshes,
+            },
+        )
+        circuit = c.Circuit(parameters, main, refresh, working, cache)
+        return Estimate(circuit, figures, cost, fixed + working)

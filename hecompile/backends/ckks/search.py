@@ -1,0 +1,131 @@
+"""The cheapest plan for a network: its ring, rows to a ciphertext, layouts and chain."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from itertools import islice
+from math import ceil, log2
+
+from hecompile.backends.ckks import bootstrap, costs, ladder, placement
+from hecompile.backends.ckks.costs import Rates
+from hecompile.backends.ckks.layouts import round_up
+from hecompile.backends.ckks.operations import Operation
+from hecompile.backends.ckks.packing import Choice, choose_layouts
+from hecompile.backends.ckks.plan import Brief, Plan
+from hecompile.backends.ckks.sensitivity import Gain
+from hecompile.backends.ckks.stages import Needs, assign_stages, measure_needs
+from hecompile.backends.ckks.translate import Network
+from hecompile.runtime.ckks.modular import MAX_PRIME_BITS
+from hecompile.runtime.ckks.ring import MAX_MODULUS_BITS, Ring
+
+_DRAFTS = 5
+_FEWEST_SPECIAL = 3  # in a ring that bootstraps
+_DEEP_LIMBS = 10  # a guess at an operation's limbs there
+
+
+class Search:
+    def __init__(
+        self, brief: Brief, network: Network, gains: Mapping[Operation, Gain], headroom: float
+    ) -> None:
+        """`headroom` is the bits that the last modulus needs above its scale."""
+        self._brief, self._network, self._gains, self._headroom = brief, network, gains, headroom
+        self._stages = assign_stages(network.operations)
+        self._depth = max(self._stages.values())
+        self._layouts = cache(self._choose_layouts)
+
+    def _limbs(self, stage: int, deep: bool) -> int:
+        return _DEEP_LIMBS if deep else 2 + ceil(0.7 * (self._depth - stage))
+
+    def _choose_layouts(self, degree: int, rows: int, deep: bool) -> dict[Operation, Choice]:
+        guess = Rates(Ring(degree, (2**36,) * self._limbs(0, deep), (2**48,) * 3))
+        limbs = {operation: self._limbs(stage, deep) for operation, stage in self._stages.items()}
+        return choose_layouts(self._network, guess, rows, limbs)
+
+    def _needs(self, degree: int, rows: int, deep: bool, margin: float) -> Needs:
+        choices, public_key = self._layouts(degree, rows, deep), self._brief.public_key
+        needs = measure_needs(self._stages, self._gains, choices, degree, rows, public_key, margin)
+        for index, stage in enumerate(needs.stages):
+            stage.limb_seconds /= self._limbs(index, deep)
+        return needs
+
+    def leveled(self, degree: int, limit: int, rows: int, margin: float) -> Iterator[Plan]:
+        needs, choices = (
+            self._needs(degree, rows, False, margin),
+            self._layouts(degree, rows, False),
+        )
+        # Without rotations, keys are switched only at large scales, where their noise is slight.
+        is_scalar = rows == degree // 2
+        widths, slack = {float(MAX_PRIME_BITS), MAX_PRIME_BITS - 3.0}, 12 if is_scalar else -1
+        exact = min(stage.widest_prime for stage in needs.stages) - 0.05
+        if is_scalar and log2(degree) + 8 < exact < MAX_PRIME_BITS:
+            widths = {float(MAX_PRIME_BITS), exact}
+        for widest in sorted(widths):
+            drafts = ladder.drafts(needs.stages, degree, widest, self._headroom)
+            small = (draft for draft in drafts if draft.bits + 20 < limit)
+            ladders = (ladder.realize(d, needs.stages, degree, limit, slack) for d in small)
+            for found in islice(filter(None, ladders), _DRAFTS):
+                levels = range(self._depth, -1, -1)
+                yield Plan(
+                    self._brief, self._network, rows, choices, self._stages, needs, found, levels
+                )
+
+    def bootstrapped(self, degree: int, limit: int, rows: int, margin: float) -> Iterator[Plan]:
+        needs, choices = self._needs(degree, rows, True, margin), self._layouts(degree, rows, True)
+        floors = [(stage.rescaled_floor, *stage.weights.values()) for stage in needs.stages]
+        bits = min(max(30, *(max(sizes) for sizes in floors)), bootstrap.PRIME_BITS - 5)
+        crossings = placement.crossing(self._stages, choices)
+        periods = [choice.layout.period for o, choice in choices.items() if o.sources]
+        slots = bootstrap.slots_for(max(periods) * rows)
+        found = []
+        for count in range(1, self._depth):
+            refresher = bootstrap.Bootstrapper(degree, slots, count, bits, limit)
+            if len(refresher.ring.special) < _FEWEST_SPECIAL:
+                break
+            rates = Rates(refresher.ring)
+            one = costs.price_block(rates, refresher.emit(rates, sketch=True).block, degree)[0]
+            limbs = [rung.limbs for rung in refresher.ladder.rungs]
+            found.append((*placement.place(needs.stages, crossings, limbs, one.seconds), refresher))
+        for _, levels, refresher in sorted(found, key=lambda option: option[0])[:3]:
+            shared = (self._brief, self._network, rows, choices, self._stages, needs)
+            yield Plan(*shared, refresher.ladder, levels, refresher)
+
+    def _fits(self, plan: Plan) -> bool:
+        return plan.sketch.least_memory_bytes <= self._brief.memory_bytes
+
+    def rank(self, plan: Plan) -> tuple[float, float]:
+        return (0 if self._fits(plan) else plan.sketch.least_memory_bytes, plan.sketch.cost)
+
+    def _best_for_ring(self, degree: int, margin: float, deep: bool) -> Plan | None:
+        limit, slots = MAX_MODULUS_BITS[self._brief.security][degree], degree // 2
+        plans = self.bootstrapped if deep else self.leveled
+        best = None
+        if not deep:
+            # A row to a slot needs the fewest bits, and is quick to plan.
+            best = min(plans(degree, limit, slots, margin), key=self.rank, default=None)
+            if best is None:
+                return None
+        rows = min(round_up(self._brief.batch_size), slots // 2)
+        if best and self._fits(best) and self._brief.batch_size >= slots:
+            return best
+        previous = None
+        while rows:
+            plan = min(plans(degree, limit, rows, margin), key=self.rank, default=None)
+            if plan is None or (previous and self.rank(plan) >= self.rank(previous)):
+                break
+            best, previous = min(filter(None, (best, plan)), key=self.rank), plan
+            rows = rows // 2 if self._fits(plan) or rows < 4 else rows // 4
+        return best
+
+    def best(self, margin: float) -> Plan | None:
+        found: list[Plan] = []
+        for degree in MAX_MODULUS_BITS[self._brief.security]:
+            deep = degree == bootstrap.DEGREE and self._brief.security == 128
+            plans = [self._best_for_ring(degree, margin, False)]
+            plans += [self._best_for_ring(degree, margin, True)] if deep else []
+            best = min(filter(None, plans), key=self.rank, default=None)
+            if best and found and self.rank(best) >= self.rank(found[-1]):
+                break
+            found += [best] if best else []
+            # A larger ring helps only if this one had no room to pack few rows.
+            if best and self._fits(best) and best.rows <= 2 * round_up(self._brief.batch_size):
+                break
+        return found[-1] if found else None

@@ -1,0 +1,207 @@
+"""Graph to operations, with every value divided by a unit that brings it near 1.
+
+Units are powers of two, one for each channel, and the next weights absorb them. That is why
+tiny and huge weights need no care, and why weights that are powers of two stay so.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hecompile.backends.ckks import maps
+from hecompile.backends.ckks.maps import Map, Weights
+from hecompile.backends.ckks.operations import Operation, chebyshev_series, in_order
+from hecompile.errors import ModelError
+from hecompile.ir.factors import Convolution
+from hecompile.ir.graph import Add, Graph, Input, Linear, Multiply, Polynomial
+from hecompile.runtime.arrays import Floats, Indices
+
+_SMALLEST, _LARGEST = 2.0**-200, 2.0**200
+
+
+@dataclass(frozen=True)
+class Held:
+    """A value of the graph, which is `unit` times an operation's."""
+
+    operation: Operation
+    unit: Floats
+
+
+@dataclass(frozen=True)
+class Network:
+    operations: list[Operation]
+    inputs: Mapping[str, Held]
+    outputs: Mapping[str, Held]
+    shapes: Mapping[str, tuple[int, ...]]
+    """Each input's shape, as its first convolution sees it."""
+
+
+@dataclass(frozen=True)
+class _Sum:
+    """An operation that may still grow. Its terms and bias give the graph's value, unscaled."""
+
+    channel: Indices
+    bias: Floats
+    terms: tuple[tuple[Operation, Weights], ...] = ()
+    products: tuple[tuple[Operation, Operation, int], ...] = ()
+    unit: Floats | None = None  # of the products
+
+
+def _scaled(weights: Weights, factors: Floats) -> Weights:
+    return weights.scaled(rows=factors) if isinstance(weights, Map) else weights * factors
+
+
+def _power_of_two(sizes: Floats) -> Floats:
+    return np.exp2(np.ceil(np.log2(np.clip(sizes, _SMALLEST, _LARGEST))))
+
+
+def _by_channel(sizes: Floats, channel: Indices) -> Floats:
+    largest = np.zeros(channel.max() + 1)
+    np.maximum.at(largest, channel, sizes)
+    # A channel that is all zeros takes the least of the others' units.
+    largest[largest == 0] = largest[largest > 0].min() if largest.any() else 1
+    return _power_of_two(largest)[channel]
+
+
+class _Translator:
+    def __init__(self, graph: Graph, sizes: Mapping[str, Floats], growth: float) -> None:
+        self._graph, self._sizes, self._growth = graph, sizes, growth
+        self._uses = graph.use_counts()
+        nodes = graph.nodes.values()
+        self._fitted = {node.source for node in nodes if isinstance(node, Polynomial)}
+        products = [node for node in nodes if isinstance(node, Multiply)]
+        self._gates = {s for node in products if node.left != node.right for s in node.sources}
+        self._open: dict[str, _Sum] = {}
+        self._channel: dict[str, Indices] = {}
+        self.held: dict[str, Held] = {}
+        for name, node in graph.nodes.items():
+            if isinstance(node, Input):
+                self.held[name] = Held(Operation(name, node.size), self._input_unit(name))
+                self._channel[name] = np.zeros(node.size, np.int64)
+                continue
+            self._open[name] = self._sum(name)
+            self._channel[name] = self._open[name].channel
+            if self._uses[name] > 1:
+                self.close(name)
+
+    def _is_near_one(self, name: str) -> bool:
+        """Products that are summed need equal units, so gates and states keep theirs at 1."""
+        return name in self._fitted or (
+            name in self._gates and 0.25 <= self._sizes[name].max() <= 2
+        )
+
+    def _input_unit(self, name: str) -> Floats:
+        sizes = self._sizes[name]
+        if self._is_near_one(name):
+            return np.ones(len(sizes))
+        alike = sizes.max() <= 4 * sizes.min()
+        return _by_channel(sizes, np.arange(len(sizes)) * (not alike))
+
+    def _unit(self, name: str, value: _Sum, sizes: Floats) -> Floats:
+        if value.unit is not None:
+            return value.unit
+        # An output that calibration left quiet may still be as large as its weights allow.
+        norms = [w.row_norms() if isinstance(w, Map) else np.abs(w) for _, w in value.terms]
+        unit = _by_channel(np.maximum(sizes, np.max(norms, axis=0) / 8), value.channel)
+        if name in self._graph.outputs.values():
+            return np.full(len(unit), unit.max())
+        weights = value.terms[0][1]
+        if len(value.terms) == 1 and isinstance(weights, Map) and weights.grains is not None:
+            if (filled := weights.grains > 0).any():
+                stretch = (unit[filled] / weights.grains[filled]).max()
+                return np.where(filled, weights.grains * stretch, unit)
+        return unit
+
+    def _finish(self, name: str, value: _Sum, unit: Floats) -> Held:
+        terms = tuple((source, _scaled(weights, 1 / unit)) for source, weights in value.terms)
+        bias = value.bias / unit if value.bias.any() else None
+        return Held(Operation(name, len(unit), value.products, terms, bias), unit)
+
+    def close(self, name: str) -> Held:
+        if name not in self.held:
+            value, sizes = self._open.pop(name), self._sizes[name]
+            is_plain = value.unit is None and self._is_near_one(name)
+            unit = np.ones(len(sizes)) if is_plain else self._unit(name, value, sizes)
+            self.held[name] = self._finish(name, value, unit)
+        return self.held[name]
+
+    def _reopened(self, name: str) -> _Sum:
+        held = self.close(name)
+        return _Sum(self._channel[name], 0 * held.unit, ((held.operation, held.unit),))
+
+    def _take(self, name: str) -> _Sum:
+        return self._open.pop(name) if name in self._open else self._reopened(name)
+
+    def _sum(self, name: str) -> _Sum:
+        match node := self._graph.nodes[name]:
+            case Linear(factors=()):
+                value = self._take(node.source)
+                return replace(value, bias=value.bias + node.bias)
+            case Linear():
+                return self._linear(name, node)
+            case Add():
+                return self._add(node)
+            case Multiply():
+                a, b = self.close(node.left), self.close(node.right)
+                product = ((a.operation, b.operation, 1),)
+                return _Sum(self._channel[node.left], 0 * a.unit, (), product, a.unit * b.unit)
+            case Polynomial():
+                return self._polynomial(name, node)
+            case _:
+                raise ModelError(f"CKKS cannot compute {name} without an approximation")
+
+    def _linear(self, name: str, node: Linear) -> _Sum:
+        source, channel = self.close(node.source), self._channel[node.source]
+        pieces = maps.split(node.factors, self._growth)
+        for piece in pieces:
+            weights = maps.combine(piece, with_taps=not source.operation.sources)
+            unit = source.unit
+            weights = weights.scaled(columns=unit) if isinstance(weights, Map) else weights * unit
+            channel = maps.channels_after(piece, channel)
+            value = _Sum(channel, np.zeros(len(channel)), ((source.operation, weights),))
+            if piece is not pieces[-1]:
+                guess = Map.of(weights).row_norms()
+                source = self._finish(name, value, self._unit("", value, guess))
+        return replace(value, bias=node.bias)
+
+    def _add(self, node: Add) -> _Sum:
+        units = [self._open[s].unit if s in self._open else None for s in node.sources]
+        if units[0] is not None and units[1] is not None and (units[0] != units[1]).any():
+            self.close(min(node.sources, key=lambda s: self._open[s].products[0][0].depth))
+        a, b = self._take(node.left), self._take(node.right)
+        channel = max(a.channel, b.channel, key=np.max)
+        unit = b.unit if a.unit is None else a.unit
+        return _Sum(channel, a.bias + b.bias, a.terms + b.terms, a.products + b.products, unit)
+
+    def _polynomial(self, name: str, node: Polynomial) -> _Sum:
+        x, ones = self.close(node.source), np.ones(node.size)
+        if (x.unit != 1).any():
+            x = self._finish(name, self._reopened(node.source), ones)
+        unit = ones if self._is_near_one(name) else _by_channel(self._sizes[name], node.channel)
+        channel_units = np.ones((len(node.coefficients), 1))
+        channel_units[node.channel, 0] = unit
+        series = chebyshev_series(
+            x.operation, name, node.coefficients / channel_units, node.channel
+        )
+        assert series.bias is not None
+        terms = tuple((source, _scaled(weights, unit)) for source, weights in series.terms)
+        fixed = unit if series.products else None
+        return _Sum(node.channel, series.bias * unit, terms, series.products, fixed)
+
+
+def _seen_shape(graph: Graph, name: str) -> tuple[int, ...]:
+    for node in graph.nodes.values():
+        if isinstance(node, Linear) and node.source == name and node.factors:
+            if isinstance(first := node.factors[0], Convolution):
+                return first.input_shape
+    return graph.nodes[name].shape
+
+
+def translate(graph: Graph, sizes: Mapping[str, Floats], growth: float) -> Network:
+    """`sizes` are the largest magnitudes of each node; `growth` is as in `maps.split`."""
+    translator = _Translator(graph, sizes, growth)
+    inputs = {name: translator.held[name] for name in graph.inputs}
+    outputs = {key: translator.close(name) for key, name in graph.outputs.items()}
+    operations = in_order(held.operation for held in (*inputs.values(), *outputs.values()))
+    return Network(operations, inputs, outputs, {name: _seen_shape(graph, name) for name in inputs})

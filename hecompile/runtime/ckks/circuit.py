@@ -1,0 +1,283 @@
+"""The compiled circuit: a typed list of instructions on stacks of ciphertexts.
+
+A ciphertext holds `slots / rows` features of `rows` rows: slot `f * rows + r` is feature `f` of
+row `r`. Rotations and periods count features. An instruction names its operands by their
+position in the list, and reads only as many of their limbs as it works on.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any
+
+from numpy.typing import NDArray
+
+from hecompile.runtime.arrays import Floats, Indices
+from hecompile.runtime.ckks.ring import Ring
+
+SQUARE, TO_SPARSE, FROM_SPARSE = "square", "to sparse", "from sparse"
+ROTATE, CONJUGATE = "rotate", "conjugate"
+
+
+@dataclass(frozen=True)
+class Key:
+    """Names a key-switching key."""
+
+    purpose: str
+    special: int
+    step: int = 0  # in slots
+
+
+@dataclass(frozen=True)
+class Shape:
+    count: int
+    parts: int
+    limbs: int
+    scale: float
+    period: int
+    """The features repeat after this many."""
+
+
+@dataclass(frozen=True, eq=False)
+class Bias:
+    values: NDArray[Any]  # [distinct plaintexts, period]
+    choice: Indices  # [count]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Instruction:
+    result: Shape
+    bias: Bias | None = None
+    """Added last, at the result's scale."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Unary(_Instruction):
+    source: int
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True, eq=False)
+class Receive(_Instruction):
+    name: str
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerMatrix:
+    """Compressed sparse rows."""
+
+    starts: NDArray[Any]
+    columns: NDArray[Any]
+    weights: NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixProduct(_Unary):
+    """Each result is an integer combination of the source's ciphertexts."""
+
+    matrix: IntegerMatrix
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """The products that one source gives a `Diagonals`.
+
+    Sum `giant * count + ciphertext` takes the products `starts[sum]` to `starts[sum + 1]`.
+    Each is a pair: `baby * source count + source ciphertext`, and a row of `diagonals`.
+    """
+
+    source: int
+    babies: tuple[int, ...]
+    starts: Indices
+    products: Indices
+    diagonals: NDArray[Any]  # [distinct plaintexts, period]
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonals(_Instruction):
+    """A linear map: rotate by the babies, multiply and sum, rotate by the giants and sum.
+
+    Then each fold adds a rotation of the sum to itself, `conjugate` adds its conjugate, and it
+    is divided by its primes from `result.limbs` to `limbs`.
+    """
+
+    terms: tuple[Term, ...]
+    limbs: int
+    giants: tuple[int, ...] = (0,)
+    folds: tuple[int, ...] = ()
+    conjugate: bool = False
+    special: int = 0
+    """The special primes of its keys; 0 if it needs none."""
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return tuple(term.source for term in self.terms)
+
+    @property
+    def gaps(self) -> list[int]:
+        """Horner's rule turns the giants by their differences, so equal gaps share a key."""
+        return [after - before for before, after in pairwise((0, *self.giants))]
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply(_Instruction):
+    """`factor * left * right + addend`, in three parts."""
+
+    left: int
+    right: int
+    factor: int
+    addend: int | None
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return (self.left, self.right, *(() if self.addend is None else (self.addend,)))
+
+
+@dataclass(frozen=True, eq=False)
+class Rescale(_Unary):
+    """Relinearize if `special` is not 0, and divide by the limbs that the result lacks."""
+
+    special: int
+
+
+@dataclass(frozen=True, eq=False)
+class Raise(_Unary):
+    """Read the first limb as an integer, under a sparse secret so that it wraps few times."""
+
+    special: int
+
+
+@dataclass(frozen=True, eq=False)
+class Bootstrap(_Unary):
+    """Run the circuit's `bootstrap` on each ciphertext."""
+
+
+Instruction = Receive | MatrixProduct | Diagonals | Multiply | Rescale | Raise | Bootstrap
+
+
+def is_pointwise(step: Instruction) -> bool:
+    """Whether each position of each limb can be computed by itself."""
+    if isinstance(step, Diagonals):
+        return not step.special and step.limbs == step.result.limbs
+    return isinstance(step, Receive | MatrixProduct | Multiply)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One instruction, or if `tiled`, pointwise ones that go through the cache together."""
+
+    tiled: bool
+    steps: list[int]
+    kept: list[int]  # the results that outlive it
+    freed: set[int]  # the values that nothing after it reads
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    instructions: tuple[Instruction, ...]
+    outputs: Mapping[str, int]
+    rows: int
+
+    def last_uses(self) -> dict[int, int]:
+        """The last instruction to read each value; past the end for outputs."""
+        reads = {s: i for i, step in enumerate(self.instructions) for s in step.sources}
+        return reads | dict.fromkeys(self.outputs.values(), len(self.instructions))
+
+    def runs(self, tiled: bool) -> list[Run]:
+        steps, last, runs = self.instructions, self.last_uses(), []
+        for pointwise, group in groupby(
+            range(len(steps)), lambda i: tiled and is_pointwise(steps[i])
+        ):
+            for run in [list(group)] if pointwise else [[index] for index in group]:
+                kept = [index for index in run if last.get(index, 0) > run[-1]]
+                freed = {s for index in run for s in steps[index].sources if last[s] <= run[-1]}
+                runs.append(Run(pointwise, run, kept, freed))
+        return runs
+
+    def keys(self, slots: int) -> list[tuple[Key, int]]:
+        """Every key switch's key, and the limbs that it works on."""
+        uses = []
+        for step in self.instructions:
+            match step:
+                case Diagonals():
+                    babies = [baby for term in step.terms for baby in term.babies]
+                    turns = [t * self.rows % slots for t in (*babies, *step.gaps, *step.folds)]
+                    keys = [Key(ROTATE, step.special, turn) for turn in turns if turn]
+                    keys += [Key(CONJUGATE, step.special)] * step.conjugate
+                    uses += [(key, step.limbs) for key in keys]
+                case Rescale(special=special) if special:
+                    uses.append((Key(SQUARE, special), self.instructions[step.source].result.limbs))
+                case Raise():
+                    uses.append((Key(TO_SPARSE, 1), 1))
+                    uses.append((Key(FROM_SPARSE, step.special), step.result.limbs))
+        return uses
+
+
+@dataclass(frozen=True, eq=False)
+class Port:
+    """How an input or output lies in its ciphertexts. A slot holds `value / unit`."""
+
+    elements: Indices  # [count, period]; -1 where a slot is empty
+    unit: Floats  # [size]
+    limbs: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class SizedKey:
+    key: Key
+    limbs: int
+
+
+@dataclass(frozen=True, eq=False)
+class Parameters:
+    """All that a client needs. It holds no weights."""
+
+    ring: Ring
+    security: int
+    rows: int
+    tile: int
+    """Requests list this many positions of every ciphertext together."""
+    keys: tuple[SizedKey, ...]
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+    limits: Mapping[str, float]
+    """An output beyond its limit has diverged."""
+    fillers: Mapping[str, Floats]
+    """A harmless row for each input, to fill a chunk with; if empty, its first row is repeated."""
+    public_key: bool
+
+    @property
+    def expanded_key_bytes(self) -> int:
+        sizes = ((sized.limbs, sized.key.special) for sized in self.keys)
+        limbs = sum(len(self.ring.digits(*size)) * sum(size) for size in sizes)
+        return 16 * self.ring.degree * limbs
+
+
+@dataclass(frozen=True, eq=False)
+class Refresh:
+    """The bootstrapping circuit, and how the simulator stands in for it."""
+
+    block: Block
+    wrap: float
+    """A value `x` comes back as `sin(2 pi x / wrap) * wrap / (2 pi)`."""
+    noise: float
+
+
+@dataclass(frozen=True, eq=False)
+class Circuit:
+    parameters: Parameters
+    main: Block
+    bootstrap: Refresh | None
+    working_bytes: int
+    """The ciphertexts that are alive at the worst moment."""
+    cache_bytes: int
+    """What expanded keys and encoded weights may take. The rest are made as they are used."""

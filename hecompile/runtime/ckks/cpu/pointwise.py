@@ -1,0 +1,245 @@
+"""Kernels that work on transformed values, position by position."""
+
+from typing import Any
+
+from numba import types
+
+from hecompile.runtime.ckks.cpu.simd import (
+    LANES,
+    SCRATCH_BYTES,
+    VECTOR_BYTES,
+    gather,
+    load,
+    load_one,
+    prefetch,
+    row,
+    scratch,
+    splat,
+    spread_loader,
+    store,
+)
+from hecompile.runtime.ckks.cpu.team import array, inlined, kernel, next_job
+from hecompile.runtime.ckks.modular import (
+    SUM_ORIGIN,
+    add_product,
+    close_sum,
+    multiply,
+    reduce,
+)
+
+TILE = SCRATCH_BYTES // 16
+"""Positions handled together. A rotation maps each aligned tile onto another."""
+_STREAMS = 12  # products summed in one sweep; at most SUM_TERMS, and few enough to prefetch
+_AHEAD = 4 * VECTOR_BYTES
+
+_INDICES = array(1, types.int64)
+_by_twos, _by_fours = spread_loader(2), spread_loader(4)
+
+
+@inlined
+def _log2(value: int) -> int:
+    bits = 0
+    while value >> bits > 1:
+        bits += 1
+    return bits
+
+
+@inlined
+def _load_plain(address: int, repeat: int) -> Any:
+    """A plaintext with a short period is stored once for each run of equal values."""
+    if repeat == 1:
+        return load(address)
+    if repeat >= LANES:
+        return splat(load_one(address))
+    return _by_twos(address) if repeat == 2 else _by_fours(address)
+
+
+@kernel(array(4), array(4), array(4), array(4), types.float64, array(1))
+def tensor(
+    board: Any, seen: int, out: Any, left: Any, right: Any, addend: Any, factor: float, primes: Any
+) -> None:
+    count, _, limbs, n = out.shape
+    step, added_parts = out.strides[1], addend.shape[1]
+    job = -1
+    batch = max(1, 4096 // n)
+    while True:
+        job = next_job(board, seen, limbs * -(-count // batch), job)
+        if job < 0:
+            return
+        limb, first = job % limbs, job // limbs * batch
+        p = primes[limb]
+        inverse = 1.0 / p
+        for item in range(first, min(first + batch, count)):
+            at = (item, 0, limb)
+            target, a, b, c = row(out, at), row(left, at), row(right, at), row(addend, at)
+            for k in range(0, 8 * n, VECTOR_BYTES):
+                a0, a1 = load(a + k) * factor, load(a + left.strides[1] + k) * factor
+                b0, b1 = load(b + k), load(b + right.strides[1] + k)
+                low, high = multiply(a0, b0, p, inverse), multiply(a1, b1, p, inverse)
+                middle = multiply(a0, b1, p, inverse)
+                middle = middle + (middle if a == b else multiply(a1, b0, p, inverse))
+                if added_parts:
+                    low, middle = low + load(c + k), middle + load(c + addend.strides[1] + k)
+                if added_parts == 3:
+                    high = high + load(c + 2 * addend.strides[1] + k)
+                store(target + k, reduce(low, p, inverse))
+                store(target + step + k, reduce(middle, p, inverse))
+                store(target + 2 * step + k, reduce(high, p, inverse))
+
+
+@inlined
+def _sweep(
+    out: int,
+    out_step: int,
+    source: int,
+    source_step: int,
+    source_stride: int,
+    plain: int,
+    plain_stride: int,
+    terms: Any,
+    start: int,
+    stop: int,
+    repeat: int,
+    p: float,
+    fresh: bool,
+) -> None:
+    """Add a few products to two parts of one tile. The steps lead to the second part."""
+    inverse, shift = 1.0 / p, _log2(repeat)
+    for k in range(start, stop, LANES):
+        high0 = high1 = splat(SUM_ORIGIN)
+        low0 = splat(0.0) if fresh else load(out + 8 * k)
+        low1 = splat(0.0) if fresh else load(out + out_step + 8 * k)
+        for term in range(len(terms)):
+            at = source + terms[term, 0] * source_stride + 8 * k
+            weight_at = plain + terms[term, 1] * plain_stride + 8 * (k >> shift)
+            prefetch(weight_at + _AHEAD)
+            weight = _load_plain(weight_at, repeat)
+            high0, low0 = add_product(high0, low0, load(at), weight)
+            high1, low1 = add_product(high1, low1, load(at + source_step), weight)
+        store(out + 8 * k, close_sum(high0, low0, p, inverse))
+        store(out + out_step + 8 * k, close_sum(high1, low1, p, inverse))
+
+
+@kernel(array(4), array(4), array(4), _INDICES, array(2, types.int64), types.boolean, array(1))
+def accumulate(
+    board: Any,
+    seen: int,
+    out: Any,
+    source: Any,
+    plains: Any,
+    starts: Any,
+    terms: Any,
+    overwrite: bool,
+    primes: Any,
+) -> None:
+    count, (_, parts, limbs, n) = len(out), source.shape
+    repeat, tile = n // plains.shape[3], min(n, TILE if len(terms) > 2 * count else 8 * TILE)
+    job = -1
+    while True:
+        job = next_job(board, seen, limbs * (n // tile), job)
+        if job < 0:
+            return
+        limb, start = job // (n // tile), job % (n // tile) * tile
+        plain = row(plains, (0, 0, limb))
+        for item in range(count):
+            first, last = starts[item], starts[item + 1]
+            for begin in range(first, max(last, first + overwrite), _STREAMS):
+                for part in range(0, parts, 2):
+                    paired = part + 1 < parts
+                    _sweep(
+                        row(out, (item, part, limb)),
+                        out.strides[1] * paired,
+                        row(source, (0, part, limb)),
+                        source.strides[1] * paired,
+                        source.strides[0],
+                        plain,
+                        plains.strides[0],
+                        terms[begin : min(begin + _STREAMS, last)],
+                        start,
+                        start + tile,
+                        repeat,
+                        primes[limb],
+                        overwrite and begin == first,
+                    )
+
+
+@kernel(array(4), array(4), _INDICES, array(1))
+def add_plain(board: Any, seen: int, x: Any, plains: Any, choice: Any, primes: Any) -> None:
+    count, _, limbs, n = x.shape
+    repeat = n // plains.shape[3]
+    shift = _log2(repeat)
+    limb = -1
+    while True:
+        limb = next_job(board, seen, limbs, limb)
+        if limb < 0:
+            return
+        p = primes[limb]
+        inverse = 1.0 / p
+        for item in range(count):
+            target, plain = row(x, (item, 0, limb)), row(plains, (choice[item], 0, limb))
+            for k in range(0, n, LANES):
+                total = load(target + 8 * k) + _load_plain(plain + 8 * (k >> shift), repeat)
+                store(target + 8 * k, reduce(total, p, inverse))
+
+
+@kernel(
+    *(array(4), array(4), array(4), _INDICES, array(4), array(1), array(4)),
+    *(_INDICES, array(1, types.uint16), array(1)),
+)
+def switch(
+    board: Any,
+    seen: int,
+    out: Any,
+    digits: Any,
+    key: Any,
+    key_limbs: Any,
+    before: Any,
+    lifts: Any,
+    after: Any,
+    tiles: Any,
+    offsets: Any,
+    primes: Any,
+) -> None:
+    """`tiles` and `offsets` give each position's source: its tile's start, and bytes within."""
+    count, _, limbs, n = out.shape
+    tile, space = min(n, TILE), scratch()
+    job = -1
+    while True:
+        job = next_job(board, seen, count * limbs, job)
+        if job < 0:
+            return
+        limb, item = job // count, job % count
+        p, lift, at = primes[limb], splat(lifts[limb]), (item, 0, limb)
+        inverse, lifted_parts = 1.0 / p, before.shape[1] if lifts[limb] != 0 else 0
+        digit, sample, lifted = row(digits, at), row(key, (0, 0, key_limbs[limb])), row(before, at)
+        for start in range(0, n, tile):
+            origin = 8 * (tiles[start // tile] if len(tiles) else start)
+            for k in range(origin, origin + 8 * tile, VECTOR_BYTES):
+                high0 = high1 = splat(SUM_ORIGIN)
+                low0 = low1 = splat(0.0)
+                if lifted_parts > 0:
+                    high0, low0 = add_product(high0, low0, load(lifted + k), lift)
+                if lifted_parts > 1:
+                    high1, low1 = add_product(
+                        high1, low1, load(lifted + before.strides[1] + k), lift
+                    )
+                for index in range(digits.shape[1]):
+                    value = load(digit + index * digits.strides[1] + k)
+                    first = sample + index * key.strides[0] + k
+                    prefetch(first + _AHEAD)
+                    prefetch(first + key.strides[1] + _AHEAD)
+                    high0, low0 = add_product(high0, low0, value, load(first))
+                    high1, low1 = add_product(high1, low1, value, load(first + key.strides[1]))
+                store(space + k - origin, close_sum(high0, low0, p, inverse))
+                store(space + 8 * TILE + k - origin, close_sum(high1, low1, p, inverse))
+            for part in range(2):
+                target, added = row(out, (item, part, limb)), row(after, (item, part, limb))
+                sums = space + 8 * TILE * part
+                for k in range(start, start + tile, LANES):
+                    if len(tiles):
+                        value = gather(sums, row(offsets, (k,)))
+                    else:
+                        value = load(sums + 8 * (k - start))
+                    if len(after):
+                        value = reduce(value + load(added + 8 * k), p, inverse)
+                    store(target + 8 * k, value)

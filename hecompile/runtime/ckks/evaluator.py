@@ -1,0 +1,309 @@
+"""Runs a circuit's instructions on a device."""
+
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache, partial
+from math import prod
+from typing import Any, assert_never
+
+from hecompile.errors import ResourceError
+from hecompile.runtime.arrays import Arrays
+from hecompile.runtime.ckks import circuit as c
+from hecompile.runtime.ckks.arithmetic import Arithmetic, plain_length
+from hecompile.runtime.ckks.device import Device, Stack, Window
+from hecompile.runtime.ckks.wire import INPUT, Packed
+from hecompile.runtime.progress import announce
+
+
+class Cache:
+    """Keeps what it makes while there is room; the rest is made again at each use."""
+
+    def __init__(self, room: int) -> None:
+        self._room, self._kept = room, dict[Hashable, Stack]()
+
+    def get(self, name: Hashable, size: int, make: Callable[[bool], Stack]) -> Stack:
+        """`make` is told whether its result will be kept."""
+        if name in self._kept:
+            return self._kept[name]
+        if size > self._room:
+            return make(False)
+        self._room -= size
+        return self._kept.setdefault(name, make(True))
+
+
+class Machine:
+    """A circuit on a device, with all that does not depend on a client's keys."""
+
+    def __init__(self, circuit: c.Circuit, device: Device) -> None:
+        free = device.free_bytes()
+        if circuit.working_bytes > free:
+            raise ResourceError(
+                f"the program needs {circuit.working_bytes / 1e9:.1f} GB of memory and "
+                f"{free / 1e9:.1f} GB are free; compile it with a smaller --batch-size or "
+                "with --memory, or run it on a larger machine"
+            )
+        self.circuit, self.device, self.ring = circuit, device, circuit.parameters.ring
+        self.arithmetic = Arithmetic(self.ring, device)
+        self.lock = threading.Lock()
+        room = min(circuit.cache_bytes, (free - circuit.working_bytes) * 4 // 5)
+        self.key_room = min(room, circuit.parameters.expanded_key_bytes)
+        self._weights = Cache(room - self.key_room)
+        self._uploads: dict[int, Any] = {}
+        self.runs = cache(lambda block: block.runs(circuit.parameters.tile < self.ring.degree))
+        self.matrix = cache(partial(device.prepare_matrix, primes=self.ring.primes))
+
+    def uploaded(self, array: Any) -> Any:
+        """One of the circuit's own arrays, which live as long as the machine."""
+        if id(array) not in self._uploads:
+            self._uploads[id(array)] = self.device.upload(array)
+        return self._uploads[id(array)]
+
+    def plains(
+        self, values: Any, rows: int, scale: float, primes: tuple[int, ...], multiplier: int = 1
+    ) -> Stack:
+        length = plain_length(values.shape[1], rows)
+        size = 0 if length == 1 else 8 * len(values) * len(primes) * length
+        encode = partial(self.arithmetic.encode, values, rows, scale, primes, multiplier)
+        return self._weights.get((id(values), scale, primes, multiplier), size, encode)
+
+
+class Evaluator:
+    """A machine and one client's evaluation key."""
+
+    def __init__(self, machine: Machine, key: Arrays) -> None:
+        self.machine, self._device, self._math = machine, machine.device, machine.arithmetic
+        self._ring, self._expanded = machine.ring, Cache(machine.key_room)
+        self._keys = {}
+        for index, sized in enumerate(machine.circuit.parameters.keys):
+            sizes, n = (sized.limbs, sized.key.special), self._ring.degree
+            count, primes = len(self._ring.digits(*sizes)), self._ring.basis(*sizes)
+            self._keys[sized.key] = Packed.read(key, str(index), count, n, primes, n)
+
+    def run(self, inputs: Mapping[str, Arrays]) -> Arrays:
+        parameters, n = self.machine.circuit.parameters, self._ring.degree
+        received = {}
+        for name, port in parameters.inputs.items():
+            sizes = (len(port.elements), n, self._ring.basis(port.limbs), parameters.tile)
+            received[name] = Packed.read(inputs.get(name, {}), INPUT, *sizes)
+        response: dict[str, Any] = {}
+        with self.machine.lock:
+            results = self.execute(self.machine.circuit.main, received)
+            for index, (name, port) in enumerate(parameters.outputs.items()):
+                result, primes = results[name][:, :, : port.limbs], self._ring.basis(port.limbs)
+                response |= self._device.pack(result, primes).arrays(str(index))
+        return response
+
+    def execute(self, block: c.Block, inputs: Mapping[str, Packed | Stack]) -> dict[str, Stack]:
+        values: dict[int, Stack] = {}
+        steps, n = block.instructions, self._ring.degree
+        for run in self.machine.runs(block):
+            if run.tiled:
+                for index in run.kept:
+                    shape = steps[index].result
+                    values[index] = self._device.empty(shape.count, shape.parts, shape.limbs, n)
+                limbs = max(steps[index].result.limbs for index in run.steps)
+                windows = self._device.windows(limbs, n, self.machine.circuit.parameters.tile)
+                self._device.each(
+                    partial(self._run_window, block, run.steps, inputs, values), windows
+                )
+            else:
+                values[run.steps[0]] = self._step(block, steps[run.steps[0]], inputs, values)
+            for index in run.freed:
+                values.pop(index, None)
+            if n > 2**14 and block is self.machine.circuit.main:
+                announce("Evaluating", run.steps[-1] + 1, len(steps))
+        return {name: values[index] for name, index in block.outputs.items()}
+
+    def _run_window(
+        self,
+        block: c.Block,
+        run: list[int],
+        inputs: Mapping[str, Packed],
+        whole: dict[int, Stack],
+        window: Window,
+    ) -> None:
+        """Take one window through a run of instructions while it is in the cache."""
+        first, positions = window.limbs.start, window.positions
+        cut = (..., slice(first, window.limbs.stop), slice(positions.start, positions.stop))
+        values = {index: stack[cut] for index, stack in whole.items()}
+        for index in run:
+            step = block.instructions[index]
+            if limbs := range(first, min(window.limbs.stop, step.result.limbs)):
+                here = Window(limbs, positions)
+                values[index] = self._pointwise(step, inputs, values, here, values.get(index), 1)
+                self._add_bias(step, values[index], limbs, 1)
+
+    def _step(
+        self,
+        block: c.Block,
+        step: c.Instruction,
+        inputs: Mapping[str, Any],
+        values: dict[int, Stack],
+    ) -> Stack:
+        limbs = range(step.result.limbs)
+        match step:
+            case c.Receive() if not isinstance(inputs[step.name], Packed):
+                result = inputs[step.name]
+            case c.Diagonals() if not c.is_pointwise(step):
+                result = self._diagonals(step, values, block.rows)
+            case c.Receive() | c.MatrixProduct() | c.Multiply() | c.Diagonals():
+                window = Window(limbs, range(self._ring.degree))
+                result = self._pointwise(step, inputs, values, window, None, block.rows)
+            case c.Rescale():
+                result = self._rescale(step, values[step.source])
+            case c.Raise():
+                sparse = self._switch_last(values[step.source][:, :, :1], c.Key(c.TO_SPARSE, 1))
+                raised = self._math.raise_modulus(sparse, len(limbs))
+                result = self._switch_last(raised, c.Key(c.FROM_SPARSE, step.special))
+            case c.Bootstrap():
+                result = self._bootstrap(step, values[step.source])
+            case _:
+                assert_never(step)
+        self._add_bias(step, result, limbs, block.rows)
+        return result
+
+    def _add_bias(self, step: c.Instruction, x: Stack, limbs: range, rows: int) -> None:
+        if step.bias:
+            machine, primes = self.machine, self._ring.basis(step.result.limbs)
+            plains = machine.plains(step.bias.values, rows, step.result.scale, primes)
+            here = slice(limbs.start, limbs.stop)
+            basis = self._math.tables.basis(primes[here])
+            self._device.add_plain(x, plains[:, :, here], machine.uploaded(step.bias.choice), basis)
+
+    def _pointwise(
+        self,
+        step: c.Instruction,
+        inputs: Mapping[str, Packed],
+        values: dict[int, Stack],
+        window: Window,
+        out: Stack | None,
+        rows: int,
+    ) -> Stack:
+        """`values` and `out` are cut to the window already."""
+        limbs, shape = window.limbs, step.result
+        basis = self._math.tables.basis(self._ring.primes[limbs.start : limbs.stop])
+        if out is None:
+            out = self._device.empty(shape.count, shape.parts, len(limbs), len(window.positions))
+        match step:
+            case c.Receive():
+                self._device.unpack(out, inputs[step.name], window)
+            case c.MatrixProduct():
+                matrix = self.machine.matrix(step.matrix)
+                self._device.matrix_product(out, values[step.source], matrix, basis)
+            case c.Multiply():
+                left, right = values[step.left], values[step.right]
+                addend = None if step.addend is None else values[step.addend]
+                self._device.tensor(out, left, right, step.factor, addend, basis)
+            case c.Diagonals():
+                self._sum_terms(out, step, values, limbs, rows)
+        return out
+
+    def _sum_terms(
+        self, out: Stack, step: c.Diagonals, values: dict[int, Stack], limbs: range, rows: int
+    ) -> None:
+        """Each giant's sum of products. The compiler puts a widest term first."""
+        machine, extended = self.machine, self._ring.basis(step.limbs, step.special)
+        for index, term in enumerate(step.terms):
+            source = values[term.source][:, :, : len(limbs)]
+            if term.babies == (0,):
+                primes, lift = extended[: step.limbs], prod(extended[step.limbs :])
+            else:
+                source, primes, lift = self._babies(source, term, step.special, rows), extended, 1
+            here = slice(limbs.start, limbs.start + source.shape[2])
+            if index == 0 and source.shape[2] < out.shape[2]:
+                out[:, :, source.shape[2] :] = 0
+            self._device.accumulate(
+                out,
+                source,
+                machine.plains(term.diagonals, rows, term.scale, primes, lift)[:, :, here],
+                machine.uploaded(term.starts),
+                machine.uploaded(term.products),
+                index == 0,
+                self._math.tables.basis(primes[here]),
+            )
+
+    def _samples(self, key: c.Key) -> Stack:
+        packed = self._keys[key]
+        count, limbs, n = packed.count, len(packed.primes), packed.degree
+
+        def expand(lasting: bool) -> Stack:
+            out = self._device.empty(count, 2, limbs, n, lasting)
+            self._device.unpack(out, packed, Window(range(limbs), range(n)))
+            return out
+
+        return self._expanded.get(key, 16 * count * limbs * n, expand)
+
+    def _rotation(self, turn: int, special: int, rows: int) -> c.Key:
+        return c.Key(c.ROTATE, special, turn * rows % self._ring.slots)
+
+    def _in_batches(self, x: Stack, function: Callable[[slice], None]) -> None:
+        step = max(1, self._device.batch_bytes // (8 * prod(x.shape[1:])))
+        self._device.each(function, [slice(i, i + step) for i in range(0, len(x), step)])
+
+    def _babies(self, x: Stack, term: c.Term, special: int, rows: int) -> Stack:
+        """Every rotation of `x`, extended, from one decomposition."""
+        count, _, limbs, n = x.shape
+        out = self._device.empty(len(term.babies) * count, 2, limbs + special, n)
+        keys = [self._rotation(baby, special, rows) for baby in term.babies]
+
+        def rotate(some: slice) -> None:
+            digits = self._math.decompose(x[some, 1:], special)
+            for index, key in enumerate(keys):
+                target = out[index * count : (index + 1) * count][some]
+                if key.step:
+                    self._math.switch(digits, key, self._samples(key), x[some, :1], out=target)
+                else:
+                    self._math.switch(digits[:, :0], key, digits[:0], x[some], out=target)
+
+        self._in_batches(x, rotate)
+        return out
+
+    def _diagonals(self, step: c.Diagonals, values: dict[int, Stack], rows: int) -> Stack:
+        shape, special, n = step.result, step.special, self._ring.degree
+        count, giants = shape.count, len(step.giants)
+        sums = self._device.empty(giants * count, shape.parts, step.limbs + special, n)
+        self._sum_terms(sums, step, values, range(step.limbs), rows)
+        out = self._device.empty(count, shape.parts, shape.limbs, n)
+        gaps = [self._rotation(gap, special, rows) for gap in step.gaps]
+        folds = [self._rotation(fold, special, rows) for fold in step.folds]
+        folds += [c.Key(c.CONJUGATE, special)] * step.conjugate
+
+        def finish(some: slice) -> None:
+            inner = [sums[giant * count : (giant + 1) * count][some] for giant in range(giants)]
+            total = inner.pop()
+            for key in reversed(gaps):
+                after = inner.pop() if inner else None
+                if key.step:
+                    total = self._math.switch_extended(total, key, self._samples(key), after)
+            for key in folds:
+                total = self._math.switch_extended(total, key, self._samples(key), total)
+            self._math.divide(total, special, shape.limbs, out[some])
+
+        self._in_batches(sums[:count], finish)
+        return out
+
+    def _switch_last(self, x: Stack, key: c.Key) -> Stack:
+        return self._math.switch_last(x, key, self._samples(key), x.shape[2])
+
+    def _rescale(self, step: c.Rescale, x: Stack) -> Stack:
+        shape, key = step.result, c.Key(c.SQUARE, step.special)
+        out = self._device.empty(shape.count, shape.parts, shape.limbs, self._ring.degree)
+        samples = self._samples(key) if step.special else None
+
+        def rescale(some: slice) -> None:
+            if step.special:
+                self._math.switch_last(x[some], key, samples, shape.limbs, out[some])
+            else:
+                self._math.divide(x[some], 0, shape.limbs, out[some])
+
+        self._in_batches(x, rescale)
+        return out
+
+    def _bootstrap(self, step: c.Bootstrap, x: Stack) -> Stack:
+        assert self.machine.circuit.bootstrap
+        block = self.machine.circuit.bootstrap.block
+        out = self._device.empty(len(x), 2, step.result.limbs, self._ring.degree)
+        for index in range(len(x)):
+            (fresh,) = self.execute(block, {INPUT: x[index : index + 1]}).values()
+            out[index : index + 1] = fresh
+        return out

@@ -1,0 +1,53 @@
+"""Rings and whole encrypted runs for the tests of the CKKS back end and runtime."""
+
+import numpy as np
+
+from hecompile.backends.ckks.ladder import PrimePicker
+from hecompile.backends.target import Target
+from hecompile.runtime.ckks import randomness
+from hecompile.runtime.ckks.cpu.device import CpuDevice
+from hecompile.runtime.ckks.evaluator import Evaluator, Machine
+from hecompile.runtime.ckks.keys import KeyHolder
+from hecompile.runtime.ckks.ring import Ring
+
+
+def make_ring(degree, prime_bits, special_bits):
+    picker = PrimePicker(degree)
+    return Ring(degree, *(tuple(map(picker.below, bits)) for bits in (prime_bits, special_bits)))
+
+
+def column(primes):
+    return np.array(primes, np.int64)[:, None]
+
+
+def centre(residues, primes):
+    p = column(primes)
+    return ((residues.astype(np.int64) + p // 2) % p - p // 2).astype(np.float64)
+
+
+def unsigned(stack, primes):
+    return (np.asarray(stack).astype(np.int64) % column(primes)).astype(np.uint64)
+
+
+def random_stack(rng, count, parts, primes, n):
+    return centre(rng.integers(2**62, size=(count, parts, len(primes), n)), primes)
+
+
+def target_for(samples, **options):
+    bounds = {
+        name: (rows.min(axis=0) - 0.1, rows.max(axis=0) + 0.1) for name, rows in samples.items()
+    }
+    return Target(samples, True, bounds, **options)
+
+
+def run_encrypted(circuit, inputs, device=None):
+    """Any number of rows, chunk by chunk. Skips the security check, so that rings may be tiny."""
+    parameters = circuit.parameters
+    holder = KeyHolder(parameters, {"secret": randomness.ternary(parameters.ring.degree)})
+    evaluator = Evaluator(Machine(circuit, device or CpuDevice(2)), dict(holder.evaluation_key()))
+    parts, total = [], len(next(iter(inputs.values())))
+    for start in range(0, total, parameters.rows):
+        stop = min(start + parameters.rows, total)
+        request = {name: holder.encrypt(name, rows[start:stop]) for name, rows in inputs.items()}
+        parts.append(holder.decrypt(evaluator.run(request), stop - start))
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
