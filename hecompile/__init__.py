@@ -28,11 +28,19 @@ _HOMES = {
     "Request": "runtime.parcels",
     "Response": "runtime.parcels",
     "SecretKey": "runtime.parcels",
+    "Service": "runtime.http.service",
+    "serve": "runtime.http.service",
+    "Connection": "runtime.http.connection",
+    "query": "runtime.http.connection",
 }
 
 if TYPE_CHECKING:
     from hecompile.compiler import compile
     from hecompile.runtime.client import Client
+    from hecompile.runtime.http.connection import Connection as Connection
+    from hecompile.runtime.http.connection import query as query
+    from hecompile.runtime.http.service import Service as Service
+    from hecompile.runtime.http.service import serve as serve
     from hecompile.runtime.parcels import EvaluationKey, PublicKey, Request, Response, SecretKey
     from hecompile.runtime.program import Program, load
     from hecompile.runtime.report import Report
@@ -49,6 +57,7 @@ def __dir__() -> list[str]:
     return __all__
 
 
+# The names that need the extra `serve` are left out, so that `import *` works without it.
 __all__ = [
     "AccuracyError",
     "Client",

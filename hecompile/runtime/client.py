@@ -42,6 +42,7 @@ class Client:
             key = SecretKey(header, [read_only(program.client_scheme.make_secret())])
         key.require_program(program)
         self._key = key
+        self._evaluation_file: Path | None = None
 
     @classmethod
     def load(cls, path: PathLike, key: SecretKey | PublicKey | PathLike | None = None) -> Self:
@@ -52,9 +53,16 @@ class Client:
         program = ClientHalf.load(path)
         if key is None or isinstance(key, Parcel):
             return cls(program, key)
-        key = Path(key, SECRET_KEY) if Path(key).is_dir() else key
+        if Path(key).is_dir():
+            return cls.with_keys(program, key)
         is_public = Parcel.kind_at(key) == PublicKey.kind
         return cls(program, PublicKey.load(key) if is_public else SecretKey.load(key))
+
+    @classmethod
+    def with_keys(cls, program: ClientHalf, folder: PathLike) -> Self:
+        client = cls(program, SecretKey.load(Path(folder, SECRET_KEY)))
+        client._evaluation_file = Path(folder, EVALUATION_KEY)
+        return client
 
     @property
     def secret_key(self) -> SecretKey:
@@ -67,6 +75,10 @@ class Client:
     @cached_property
     def evaluation_key(self) -> EvaluationKey:
         """What the server needs, made once. A large one is kept in a scratch file."""
+        if self._evaluation_file and self._evaluation_file.exists():
+            stored = EvaluationKey.load(self._evaluation_file)
+            stored.require_key(self._key.header, self._key.name)
+            return stored
         fresh = self._fresh_evaluation_key()
         blocks, held, size = iter(fresh.blocks), [], 0
         for block in blocks:
@@ -85,8 +97,9 @@ class Client:
 
     def save_keys(self, folder: PathLike, public: bool = False) -> None:
         """Write secret.key, evaluation.key and, if asked, public.key: all of them or none."""
-        made = self.__dict__.get("evaluation_key")
-        keys: dict[str, Parcel] = {EVALUATION_KEY: made or self._fresh_evaluation_key()}
+        is_made = "evaluation_key" in vars(self) or self._evaluation_file
+        evaluation_key = self.evaluation_key if is_made else self._fresh_evaluation_key()
+        keys: dict[str, Parcel] = {EVALUATION_KEY: evaluation_key}
         if public:
             keys[PUBLIC_KEY] = self.public_key
         with disk.creating_folder(folder) as place:
@@ -96,8 +109,7 @@ class Client:
             except BaseException:
                 (place / SECRET_KEY).unlink()
                 raise
-        if not made:
-            self.evaluation_key = EvaluationKey.load(place / EVALUATION_KEY)
+        self._evaluation_file = place.resolve() / EVALUATION_KEY
 
     def encrypt(self, rows: Rows) -> Request:
         """A request in memory. For a model with several inputs, `rows` may name only some."""

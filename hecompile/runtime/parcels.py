@@ -148,6 +148,20 @@ class Parcel:
         """The file's bytes, without ever holding them all."""
         return container.encode(records.store(self.header).meta, self.blocks)
 
+    def packets(self, size: int = 1 << 20) -> Iterator[bytes]:
+        """The file's bytes in packets of one size, for sending."""
+        packet = bytearray()
+        for piece in self.pieces():
+            while piece:
+                room = size - len(packet)
+                packet += piece[:room]
+                piece = piece[room:]
+                if len(packet) == size:
+                    yield bytes(packet)
+                    packet.clear()
+        if packet:
+            yield bytes(packet)
+
     def spooled(self) -> Self:
         """The same parcel, moved to a scratch file."""
         return type(self)(self.header, container.Reader(disk.spooled(self.pieces()), self.name))

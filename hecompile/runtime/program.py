@@ -79,9 +79,10 @@ class Program:
         evaluation_key: EvaluationKey | PathLike,
         device: str = "cpu",
         threads: int | None = None,
+        cluster: str | None = None,
     ) -> Server:
         """A server for one client. The servers of a program share its encoded weights."""
-        return Server(self.half, evaluation_key, device, threads)
+        return Server(self.half, evaluation_key, device, threads, cluster)
 
     def predict(self, rows: Rows, device: str = "cpu", threads: int | None = None) -> Outputs:
         """Make keys, encrypt, run and decrypt, a chunk at a time."""

@@ -91,9 +91,10 @@ def _read(path: Path, inputs: Sequence[ModelInput], partial: bool) -> Arrays:
 def _array(data: memoryview) -> NDArray[Any]:
     start = io.BytesIO(data[: 1 << 16])
     try:
-        is_short = npy.read_magic(start) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
-        shape, by_column, dtype = read_header(start)
+        if npy.read_magic(start) == (1, 0):
+            shape, by_column, dtype = npy.read_array_header_1_0(start)
+        else:
+            shape, by_column, dtype = npy.read_array_header_2_0(start)
         if dtype.hasobject:
             raise InputError("it holds Python objects; save the array with a numeric dtype")
         array = np.frombuffer(data, dtype, math.prod(shape), start.tell())
@@ -141,7 +142,8 @@ def _image(path: Path, spec: ModelInput) -> NDArray[Any]:
                 raise InputError(_misfit(width, height, spec))
             image = ImageOps.exif_transpose(stored) or stored
             is_deep = channels == 1 and image.mode[0] in "IF"  # Converting would clip at 255.
-            pixels = np.atleast_3d(image if is_deep else image.convert(_IMAGE_MODES[channels]))
+            image = image if is_deep else image.convert(_IMAGE_MODES[channels])
+            pixels = np.atleast_3d(np.asarray(image))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Warning) as error:
         raise InputError(f"it is not a readable image: {error}") from error
     wanted = [length for length in spec.shape if length != 1]
@@ -152,7 +154,7 @@ def _image(path: Path, spec: ModelInput) -> NDArray[Any]:
                     "the model takes flat rows, so the order of the image's channels is unknown; "
                     "flatten it as in training, and save it as .npy"
                 )
-            return layout.reshape(1, *spec.shape)
+            return np.asarray(layout).reshape(1, *spec.shape)
     raise InputError(_misfit(pixels.shape[1], pixels.shape[0], spec))
 
 

@@ -17,7 +17,6 @@ Rows = ArrayLike | Mapping[str, ArrayLike]
 """An array with the rows on its first axis, or such arrays by input name."""
 
 _SLAB_ELEMENTS = 1 << 20
-_MOST_RUNS_NAMED = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +140,7 @@ def _problems(array: NDArray[Any], spec: ModelInput, accepted: Range) -> Iterato
 def name_rows(flags: NDArray[np.bool_]) -> str:
     """The flagged rows, as in "rows 3, 7-12 (counting from 0)"."""
     runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
-    named, others = runs[:_MOST_RUNS_NAMED], runs[_MOST_RUNS_NAMED:]
-    text = ", ".join(f"{a}" if b == a + 1 else f"{a}-{b - 1}" for a, b in named)
-    more = f" and {np.diff(others).sum():,} more" if len(others) else ""
-    return f"{'row' if flags.sum() == 1 else 'rows'} {text}{more} (counting from 0)"
+    text = ", ".join(
+        f"{start}" if stop == start + 1 else f"{start}-{stop - 1}" for start, stop in runs
+    )
+    return f"{'row' if flags.sum() == 1 else 'rows'} {text} (counting from 0)"

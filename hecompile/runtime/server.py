@@ -1,7 +1,8 @@
 """The server's side: the model, computed on ciphertexts. It never holds a secret key."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Self
 
 from hecompile.errors import FileError, InputError, OptionError
@@ -10,6 +11,7 @@ from hecompile.runtime.disk import PathLike
 from hecompile.runtime.halves import ServerHalf
 from hecompile.runtime.parcels import EvaluationKey, Request, Response, read_only
 from hecompile.runtime.progress import track
+from hecompile.runtime.scheme import Evaluator
 
 Requests = Request | PathLike | list[Request] | list[PathLike]
 """A request or its file; or a list of them that each hold other inputs of the same rows."""
@@ -37,13 +39,25 @@ class Server:
         evaluation_key: EvaluationKey | PathLike,
         device: str = "cpu",
         threads: int | None = None,
+        cluster: str | None = None,
     ) -> None:
-        """`threads` defaults to the cores available."""
+        """`cluster` is the address of a Dask scheduler, whose workers then do the work.
+
+        `threads` defaults to the cores available, and on a cluster to one for each chunk.
+        """
         check_machine(device, threads)
         key = EvaluationKey.of(evaluation_key)
         key.require_program(program)
         self.program, self._key_header, self._key_name = program, key.header, key.name
-        self._start(key, device, threads)
+        self._answer: Callable[[Iterator[Request]], Iterator[Arrays]]
+        if cluster is None:
+            scheme = program.server_scheme
+            evaluator = scheme.evaluator(key.arrays, device, threads or available_cores())
+            self._answer = partial(map, partial(_evaluate, evaluator))
+        else:
+            from hecompile.runtime.cluster import Cluster
+
+            self._answer = Cluster(cluster, program, key, device, threads or 1).answer
 
     @classmethod
     def load(
@@ -52,9 +66,10 @@ class Server:
         evaluation_key: EvaluationKey | PathLike,
         device: str = "cpu",
         threads: int | None = None,
+        cluster: str | None = None,
     ) -> Self:
         """The server of the server.hec at `path`."""
-        return cls(ServerHalf.load(path), evaluation_key, device, threads)
+        return cls(ServerHalf.load(path), evaluation_key, device, threads, cluster)
 
     def run(self, request: Requests) -> Response:
         response = self.run_lazily(request)
@@ -68,19 +83,8 @@ class Server:
             part.require_key(self._key_header, self._key_name)
         self._require_each_input_once(parts)
         whole = Request.joined(parts)
-        return Response.to(whole, track(self._answers(whole), "Running", whole.header.chunks))
-
-    def _start(self, key: EvaluationKey, device: str, threads: int | None) -> None:
-        scheme = self.program.server_scheme
-        self._evaluator = scheme.evaluator(key.arrays, device, threads or available_cores())
-
-    def _answers(self, request: Request) -> Iterator[Arrays]:
-        # `map` lets go of each chunk before it asks for the next.
-        return map(self._answer, request.split())
-
-    def _answer(self, chunk: Request) -> Arrays:
-        inputs = dict(zip(chunk.header.inputs, chunk.blocks, strict=True))
-        return read_only(self._evaluator.run(inputs))
+        answers = self._answer(whole.split())
+        return Response.to(whole, track(answers, "Running", whole.header.chunks))
 
     def _require_each_input_once(self, parts: Sequence[Request]) -> None:
         sources = {step.name: step.source for step in self.program.contract.interface.head}
@@ -96,3 +100,7 @@ class Server:
             f"several requests hold the inputs {repeated}. Requests that run together hold "
             "different inputs of the same rows; run other rows separately"
         )
+
+
+def _evaluate(evaluator: Evaluator, chunk: Request) -> Arrays:
+    return read_only(evaluator.run(dict(zip(chunk.header.inputs, chunk.blocks, strict=True))))

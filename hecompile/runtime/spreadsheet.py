@@ -24,7 +24,7 @@ _SPELLINGS = {
     mark: re.compile(
         rf"[+-]?(\d*|[1-9]\d{{0,2}}([{group}' \xa0\u202f]\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?"
     )
-    for mark, group in [".,", ",."]
+    for mark, group in [(".", ","), (",", ".")]
 }
 
 
@@ -41,7 +41,7 @@ def read_table(path: Path, inputs: Sequence[ModelInput], partial: bool) -> Array
     ):
         delimiter = _delimiter(file, sum(spec.size for spec in inputs))
         opening = list(islice(_lines(file, delimiter), _OPENING_LINES))
-        header, skipped = _header(opening)
+        header, skipped = _header(opening, {_folded(spec.name) for spec in inputs})
         inputs, columns, extent = _columns(header, opening[skipped], inputs, partial)
 
         def body() -> Iterator[_Line]:
@@ -70,7 +70,7 @@ def _texts(file: IO[str]) -> Iterator[str]:
 
 def _lines(file: IO[str], delimiter: str) -> Iterator[_Line]:
     """The lines that hold anything."""
-    texts = map(str.strip, _texts(file)) if delimiter == " " else _texts(file)
+    texts = (text.strip() if delimiter == " " or text.isspace() else text for text in _texts(file))
     reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
@@ -93,7 +93,7 @@ def _delimiter(file: IO[str], width: int) -> str:
     return " " if spaced else ","
 
 
-def _header(opening: Sequence[_Line]) -> tuple[list[str], int]:
+def _header(opening: Sequence[_Line], names: set[str]) -> tuple[list[str], int]:
     """The names of the columns, if any, and how many lines come before the first row.
 
     A first row with a typing error must not pass for a title, so only lines above the header, or
@@ -105,17 +105,24 @@ def _header(opening: Sequence[_Line]) -> tuple[list[str], int]:
     for position, line in enumerate(opening):
         filled = [cell for cell in line.cells if cell.strip().lower() not in _MISSING]
         texts = sum(map(_is_text, filled))
-        is_title = texts and 2 * len(filled) <= widest and not header
-        if filled and texts == len(filled) and not (header and widest == 1):
+        # In a single column, only an empty line tells a title and a header from a bad first row.
+        may_be_row = header and widest == 1 and line.number == opening[position - 1].number + 1
+        if filled and texts == len(filled) and not may_be_row:
             skipped = position + 1
-            header = line.cells if _extent(line.cells) >= widest else header
+            if _extent(line.cells) >= widest and names.isdisjoint(header):
+                header = list(map(_folded, line.cells))
         elif not header and _counts_columns(line, opening[position + 1 :]):
             header, skipped = line.cells, position + 1
-        elif header or not (is_title or texts):
+        elif header or not texts:
             break
     if skipped >= len(opening):
         raise InputError("it holds no rows of numbers")
-    return [name.strip() for name in header], skipped
+    return header, skipped
+
+
+def _folded(name: str) -> str:
+    """Exporters turn the spaces of a column's name into underscores."""
+    return re.sub(r"[\s_]", "_", name.strip().casefold())
 
 
 def _counts_columns(line: _Line, later: Sequence[_Line]) -> bool:
@@ -135,9 +142,9 @@ def _columns(
     header: list[str], first: _Line, inputs: Sequence[ModelInput], partial: bool
 ) -> tuple[Sequence[ModelInput], list[int], int]:
     """The inputs that the table holds, their columns, and how many columns a line has."""
-    by_name = [spec for spec in inputs if spec.size == 1 and header.count(spec.name) == 1]
+    by_name = [spec for spec in inputs if spec.size == 1 and header.count(_folded(spec.name)) == 1]
     if len(by_name) == len(inputs) or (partial and by_name):
-        return by_name, [header.index(spec.name) for spec in by_name], _extent(header)
+        return by_name, [header.index(_folded(spec.name)) for spec in by_name], _extent(header)
     if by_name:
         absent = [spec.name for spec in inputs if spec not in by_name]
         raise InputError(f"its header names some of the model's inputs, but not {absent}")
@@ -206,4 +213,5 @@ def _number(cell: str, mark: str) -> float | None:
 def _is_text(cell: str) -> bool:
     """Whether the cell is words, unlike a number, even a mistyped one or one with a unit."""
     is_number = any(_number(cell, mark) is not None for mark in ".,")
-    return not is_number and bool(re.search(r"^\W*[^\W\d]|[^\W\d]{3}", cell))
+    is_error = re.fullmatch(r"#[A-Z/0]+[!?]", cell)
+    return not (is_number or is_error) and bool(re.search(r"^\W*[^\W\d]|[^\W\d]{3}", cell))

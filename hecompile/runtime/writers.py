@@ -5,9 +5,9 @@ import csv
 import json
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,9 +99,13 @@ def _write_json(file: IO[bytes], results: Results) -> None:
 
 
 def _write_csv(file: IO[bytes], results: Results) -> None:
-    text = codecs.getwriter("utf-8")(file, "replace")
-    rows = ([_inert(cell) for cell in row] for row in table(results))
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(rows)
+    write_csv(codecs.getwriter("utf-8")(file, "replace"), table(results))
+
+
+def write_csv(text: TextIO | codecs.StreamWriter, lines: Iterable[list[Any]]) -> None:
+    """Text is quoted and numbers are not, so that the label "007" is not taken for 7."""
+    inert = ([_inert(cell) for cell in line] for line in lines)
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(inert)
 
 
 def _inert(cell: Any) -> Any:

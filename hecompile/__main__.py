@@ -1,0 +1,3 @@
+from hecompile.cli import main
+
+main()

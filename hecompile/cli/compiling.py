@@ -1,0 +1,143 @@
+"""The commands of a model's owner: compile, and try the result in one process."""
+
+import json
+import shlex
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import hecompile
+from hecompile.cli import options
+from hecompile.cli.terminal import printable, showing_progress
+from hecompile.errors import FileError
+
+
+class Task(StrEnum):
+    classification = "classification"
+    regression = "regression"
+
+
+class Backend(StrEnum):
+    auto = "auto"
+    ckks = "ckks"
+    tfhe = "tfhe"
+
+
+class Quantize(StrEnum):
+    none = "none"
+    pow2 = "pow2"
+
+
+class Security(StrEnum):
+    bits_128 = "128"
+    bits_192 = "192"
+    bits_256 = "256"
+
+
+def compile_model(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", show_default="MODEL.fhe", help="The folder to write."),
+    ] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(help="Typical rows of the model's input: .npy, .npz or .csv.")
+    ] = None,
+    input_range: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="LO HI", help="The least and the greatest input value."),
+    ] = None,
+    batch_size: Annotated[
+        int, typer.Option(min=1, help="The number of rows to tune for. Any number will run.")
+    ] = 1,
+    tolerance: Annotated[
+        float,
+        typer.Option(help="The share of predictions that may change, or the relative RMS error."),
+    ] = 0.01,
+    task: Annotated[
+        Task | None, typer.Option(show_default="from the outputs", help="How to judge accuracy.")
+    ] = None,
+    backend: Annotated[Backend, typer.Option(help="The encryption scheme.")] = Backend.auto,
+    quantize: Annotated[
+        Quantize, typer.Option(help="Round the weights to powers of two.")
+    ] = Quantize.none,
+    security: Annotated[Security, typer.Option(help="In bits.")] = Security.bits_128,
+    public_key: Annotated[
+        bool | None,
+        typer.Option(
+            "--public-key/--no-public-key",
+            show_default="for several inputs",
+            help="Let others encrypt inputs with a public key.",
+        ),
+    ] = None,
+    memory: Annotated[
+        int | None,
+        typer.Option(
+            parser=options.parse_size,
+            metavar="SIZE",
+            show_default="two thirds of this machine's",
+            help="The server's memory, such as 16GB.",
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile a model into server.hec, client.hec and report.html. The word may be left out."""
+    folder = output or model.parent / f"{model.stem}.fhe"
+    if folder.exists() and not folder.is_dir():
+        raise FileError(f"cannot write into {folder}: it is a file; name a folder with -o")
+    with showing_progress():
+        program = hecompile.compile(
+            model,
+            calibration=calibration,
+            input_range=input_range,
+            batch_size=batch_size,
+            tolerance=tolerance,
+            task=task.value if task else None,
+            backend=backend.value,
+            quantize=quantize.value,
+            security=int(security),
+            public_key=public_key,
+            memory_bytes=memory,
+        )
+    program.save(folder)
+    if as_json:
+        print(json.dumps(asdict(program.report)))
+        return
+
+    from rich.console import Console
+
+    from hecompile.report.summary import summary
+
+    Console().print(summary(program.report))
+    print(printable(f"Wrote {folder}. Try it: hecompile predict {shlex.quote(str(folder))} INPUT"))
+
+
+def predict(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A compiled program.")],
+    inputs: options.Inputs,
+    output: options.Output = None,
+    simulate: Annotated[
+        bool, typer.Option("--simulate", help="Evaluate the circuit in the clear, which is faster.")
+    ] = False,
+    device: options.Device = options.DeviceName.cpu,
+    threads: options.Threads = None,
+    divide_by: options.DivideBy = 1,
+    as_json: options.Json = False,
+) -> None:
+    """Make keys, encrypt, run and decrypt, all in one process."""
+    from hecompile.cli.answers import deliver
+    from hecompile.runtime.readers import read_rows
+    from hecompile.runtime.results import Results
+
+    program = hecompile.load(folder)
+
+    def compute() -> Results:
+        rows = read_rows(inputs, program.interface.inputs, divisor=divide_by)
+        return (
+            program.simulated(rows) if simulate else program.predicted(rows, device.value, threads)
+        )
+
+    deliver(compute, program.interface, output, inputs, as_json)
