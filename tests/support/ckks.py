@@ -2,8 +2,11 @@
 
 import numpy as np
 
+from hecompile.backends.ckks.bootstrap import Bootstrapper
+from hecompile.backends.ckks.costs import Rates
 from hecompile.backends.ckks.ladder import PrimePicker
 from hecompile.backends.target import Target
+from hecompile.runtime.ckks import circuit as c
 from hecompile.runtime.ckks import randomness
 from hecompile.runtime.ckks.cpu.device import CpuDevice
 from hecompile.runtime.ckks.evaluator import Evaluator, Machine
@@ -51,3 +54,17 @@ def run_encrypted(circuit, inputs, device=None):
         request = {name: holder.encrypt(name, rows[start:stop]) for name, rows in inputs.items()}
         parts.append(holder.decrypt(evaluator.run(request), stop - start))
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def refresh_only(degree, slots, levels, limit):
+    """A circuit that bootstraps its input, and does nothing else."""
+    refresher = Bootstrapper(degree, slots, levels, 36, limit)
+    refresh, rungs = refresher.emit(Rates(refresher.ring), sketch=False), refresher.ladder.rungs
+    low, high = (c.Shape(1, 2, rung.limbs, rung.scale, slots) for rung in (rungs[0], rungs[-1]))
+    main = c.Block((c.Receive("x", result=low), c.Bootstrap(0, result=high)), {"y": 1}, 1)
+    x, y = (c.Port(np.arange(slots)[None], np.ones(slots), s.limbs, s.scale) for s in (low, high))
+    keys = c.sized_keys([refresh.block], degree // 2)
+    parameters = c.Parameters(
+        refresher.ring, 128, 1, degree, keys, {"x": x}, {"y": y}, {"y": 2}, {}, False
+    )
+    return c.Circuit(parameters, main, refresh, 0, 2**34)

@@ -80,10 +80,9 @@ class Plan:
         return emitter
 
     def _parameters(self, main: c.Block, blocks: list[c.Block]) -> c.Parameters:
-        ring, keys = self.ladder.ring, dict[c.Key, int]()
-        for key, limbs in (use for block in blocks for use in block.keys(ring.slots)):
-            keys[key] = max(keys.get(key, 0), limbs)
-        special = max([key.special for key in keys] + [int(self.brief.public_key)])
+        ring = self.ladder.ring
+        keys = c.sized_keys(blocks, ring.slots)
+        special = max([sized.key.special for sized in keys] + [int(self.brief.public_key)])
         inputs, outputs = {}, {}
         for step in main.instructions:
             if isinstance(step, c.Receive):
@@ -106,7 +105,7 @@ class Plan:
             self.brief.security,
             self.rows,
             tile,
-            tuple(c.SizedKey(key, limbs) for key, limbs in keys.items()),
+            keys,
             inputs,
             outputs,
             self.brief.limits,

@@ -5,7 +5,7 @@ row `r`. Rotations and periods count features. An instruction names its operands
 position in the list, and reads only as many of their limbs as it works on.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any
@@ -235,6 +235,14 @@ class Port:
 class SizedKey:
     key: Key
     limbs: int
+
+
+def sized_keys(blocks: Sequence[Block], slots: int) -> tuple[SizedKey, ...]:
+    """Only the keys that are used, each no longer than its highest use."""
+    longest: dict[Key, int] = {}
+    for key, limbs in (use for block in blocks for use in block.keys(slots)):
+        longest[key] = max(longest.get(key, 0), limbs)
+    return tuple(SizedKey(key, limbs) for key, limbs in longest.items())
 
 
 @dataclass(frozen=True, eq=False)

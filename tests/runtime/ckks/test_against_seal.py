@@ -122,7 +122,8 @@ def test_rotation(both):
     key, n = Key(ROTATE, 1, 6), both.ring.degree
     exponent = galois_exponent(key, n)
     step = next(k for k in range(n // 2) if pow(3, k, 2 * n) == exponent)  # SEAL's generator is 3
-    galois = both.generator.create_galois_keys(seal.VectorInt([step]))
+    galois = seal.GaloisKeys()
+    both.generator.create_galois_keys([step], galois)
     forwards = encoding.automorphism(n, exponent)
     x, backwards = ours(both, both.fresh), np.argsort(forwards)
     digits = seal_digits(both, np.take(x[:, 1:], forwards, axis=3))

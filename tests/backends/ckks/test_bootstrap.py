@@ -1,0 +1,82 @@
+"""Bootstrapping and its placement, on a ring far too small to be secure."""
+
+from math import log2
+
+import numpy as np
+import pytest
+
+from hecompile.backends.ckks import bootstrap
+from hecompile.backends.ckks.lower import Study, lower, searches
+from hecompile.backends.ckks.placement import place
+from hecompile.backends.ckks.stages import Stage
+from hecompile.ir.factors import Dense
+from hecompile.ir.graph import Add, Graph, Input, Linear, Polynomial
+from hecompile.ir.interpreter import evaluate
+from hecompile.runtime.ckks.simulator import simulate
+from tests.support.ckks import refresh_only, run_encrypted, target_for
+
+DEGREE, LIMIT = 1024, 1300
+
+
+@pytest.mark.parametrize("slots", [DEGREE // 2, 64, 16])
+def test_precision_and_the_simulators_noise(slots):
+    circuit = refresh_only(DEGREE, slots, levels=3, limit=LIMIT)
+    x = np.random.default_rng(0).uniform(-1, 1, (512 // slots, slots))
+    x[0, :2] = -1, 1
+    result, wrap = run_encrypted(circuit, {"x": x})["y"], circuit.bootstrap.wrap
+    assert -log2(np.abs(result - x).max()) > 14
+    noise = result - np.sin(2 * np.pi * x / wrap) * wrap / (2 * np.pi)
+    assert noise.std() < 1.5 * circuit.bootstrap.noise
+
+
+def test_failure_probability():
+    assert bootstrap.failure_probability(2**15) < 2**-40
+
+
+def test_the_tail_formula_matches_sampling(monkeypatch):
+    monkeypatch.setattr(bootstrap, "MOST_MULTIPLES", 3)
+    sums = np.random.default_rng(0).uniform(-0.5, 0.5, (100_000, 33)).sum(axis=1)
+    sampled = np.mean(np.abs(np.rint(sums)) > 3)
+    assert float(bootstrap.failure_probability(1)) == pytest.approx(sampled, rel=0.05)
+
+
+def test_placement_cuts_where_few_values_cross():
+    stages = [Stage(limb_seconds=1.0) for _ in range(10)]
+    _, levels = place(stages, [0, 2, 2, 1, 2, 2, 1, 2, 2, 0], [1, 2, 3, 4, 5], refresh=100)
+    assert levels == [3, 2, 1, 0, 2, 1, 0, 2, 1, 0]
+
+
+def residual_network(blocks, size=24):
+    rng, nodes, name = np.random.default_rng(0), {"x": Input(shape=(size,))}, "x"
+    series = np.polynomial.chebyshev.chebinterpolate(lambda x: np.tanh(2 * x) / 4, 7)[None]
+    for i in range(blocks):
+        weight = Dense(rng.normal(size=(size, size)) / size)
+        nodes[f"l{i}"] = Linear(name, (weight,), np.zeros(size), shape=(size,))
+        nodes[f"p{i}"] = Polynomial(f"l{i}", series, np.zeros(size, int), shape=(size,))
+        nodes[f"a{i}"], name = Add(f"p{i}", name, shape=(size,)), f"a{i}"
+    return Graph(nodes, {"y": name})
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+def test_a_deep_residual_network(rows):
+    graph, samples = residual_network(6), {"x": np.random.default_rng(1).uniform(-1, 1, (64, 24))}
+    (search,) = searches(Study(graph, target_for(samples, batch_size=rows)))
+    estimate = min(search.bootstrapped(DEGREE, 1100, rows, 1.0), key=search.rank).build(
+        sketch=False
+    )
+    assert estimate.figures.parameters["bootstraps"] >= 1
+    inputs = {"x": samples["x"][:2]}
+    expected = evaluate(graph, inputs)["y"]
+    for run in (simulate, run_encrypted):
+        assert (
+            np.abs(run(estimate.circuit, inputs)["y"] - expected).max()
+            < 1e-3 * np.abs(expected).max()
+        )
+
+
+@pytest.mark.parametrize(("blocks", "is_bootstrapped"), [(3, False), (20, True)])
+def test_only_a_model_too_deep_for_a_chain_is_bootstrapped(blocks, is_bootstrapped):
+    samples = {"x": np.random.default_rng(1).uniform(-1, 1, (64, 24))}
+    parameters = lower(residual_network(blocks), target_for(samples)).figures.parameters
+    assert bool(parameters["bootstraps"]) == is_bootstrapped
+    assert parameters["modulus_bits"] <= 1747
