@@ -118,7 +118,7 @@ def measure_needs(
             require(index, stages[source], bits)
             if schedule.babies[term] != (0,):
                 disturb(source, switching)
-    for index, stage in enumerate(found):
+    for stage in found:
         stage.rescaled_floor = log2(hypot(2**stage.rescaled_floor, 2**stage.floor))
     for index, stage in enumerate(found):
         # A stage that multiplies takes the square of the scale before it, whatever it needs.

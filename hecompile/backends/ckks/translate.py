@@ -107,10 +107,10 @@ class _Translator:
         if name in self._graph.outputs.values():
             return np.full(len(unit), unit.max())
         weights = value.terms[0][1]
-        if len(value.terms) == 1 and isinstance(weights, Map) and weights.grains is not None:
-            if (filled := weights.grains > 0).any():
-                stretch = (unit[filled] / weights.grains[filled]).max()
-                return np.where(filled, weights.grains * stretch, unit)
+        grains = weights.grains if len(value.terms) == 1 and isinstance(weights, Map) else None
+        if grains is not None and grains.any():
+            stretch = (unit[grains > 0] / grains[grains > 0]).max()
+            return np.where(grains > 0, grains * stretch, unit)
         return unit
 
     def _finish(self, name: str, value: _Sum, unit: Floats) -> Held:
@@ -192,8 +192,8 @@ class _Translator:
 
 def _seen_shape(graph: Graph, name: str) -> tuple[int, ...]:
     for node in graph.nodes.values():
-        if isinstance(node, Linear) and node.source == name and node.factors:
-            if isinstance(first := node.factors[0], Convolution):
+        match node:
+            case Linear(source=source, factors=(Convolution() as first, *_)) if source == name:
                 return first.input_shape
     return graph.nodes[name].shape
 

@@ -66,9 +66,9 @@ def transformed(both, stack):
     return out
 
 
-def samples(both, key):
+def samples(both, blob):
     """A key ends with a serialized ciphertext for each digit."""
-    primes, blob = both.ring.primes + both.ring.special, key.to_string()
+    primes = both.ring.primes + both.ring.special
     shape = (2, len(primes), both.ring.degree)
     size = 8 * np.prod(shape)
     ends = [len(blob) - d * (size + HEADER) for d in reversed(range(len(both.ring.primes)))]
@@ -111,7 +111,7 @@ def test_key_switch(both):
     square, key = both.oracle.square(both.fresh), both.generator.create_relin_keys()
     x = ours(both, square)
     extended = both.math.switch(
-        seal_digits(both, x[:, 2:]), Key(SQUARE, 1), samples(both, key), x[:, :2]
+        seal_digits(both, x[:, 2:]), Key(SQUARE, 1), samples(both, key.to_string()), x[:, :2]
     )
     result = both.math.divide(extended, 1, x.shape[2])
     assert np.array_equal(result, ours(both, both.oracle.relinearize(square, key)))
@@ -124,10 +124,11 @@ def test_rotation(both):
     step = next(k for k in range(n // 2) if pow(3, k, 2 * n) == exponent)  # SEAL's generator is 3
     galois = seal.GaloisKeys()
     both.generator.create_galois_keys([step], galois)
+    blob = galois.to_string()[: -8 * (n - 1 - exponent // 2)]  # without the empty later entries
     forwards = encoding.automorphism(n, exponent)
     x, backwards = ours(both, both.fresh), np.argsort(forwards)
     digits = seal_digits(both, np.take(x[:, 1:], forwards, axis=3))
-    digits, turned = (np.take(a, backwards, axis=3) for a in (digits, samples(both, galois)))
+    digits, turned = (np.take(a, backwards, axis=3) for a in (digits, samples(both, blob)))
     result = both.math.divide(both.math.switch(digits, key, turned, x[:, :1]), 1, x.shape[2])
     assert np.array_equal(result, ours(both, both.oracle.rotate_vector(both.fresh, step, galois)))
 
