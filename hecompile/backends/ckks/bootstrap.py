@@ -26,12 +26,9 @@ from hecompile.backends.ckks.stages import assign_stages
 from hecompile.runtime.ckks import circuit as c
 from hecompile.runtime.ckks import noise
 from hecompile.runtime.ckks.encoding import slot_exponents
-from hecompile.runtime.ckks.randomness import SPARSE_WEIGHT
-from hecompile.runtime.ckks.ring import Ring
+from hecompile.runtime.ckks.ring import SPARSE_WEIGHT, Ring
 from hecompile.runtime.ckks.wire import INPUT
 
-DEGREE = 2**16
-"""The ring for which the sparse secret's security has been analysed."""
 WRAP = 2.0**9
 """The first prime over the scale. More makes the sine straighter and the noise larger."""
 MOST_MULTIPLES = 13

@@ -15,7 +15,7 @@ from hecompile.backends.ckks.sensitivity import Gain
 from hecompile.backends.ckks.stages import Needs, assign_stages, measure_needs
 from hecompile.backends.ckks.translate import Network
 from hecompile.runtime.ckks.modular import MAX_PRIME_BITS
-from hecompile.runtime.ckks.ring import MAX_MODULUS_BITS, Ring
+from hecompile.runtime.ckks.ring import MAX_MODULUS_BITS, SPARSE_DEGREE, Ring
 
 _DRAFTS = 5
 _FEWEST_SPECIAL = 3  # in a ring that bootstraps
@@ -118,7 +118,7 @@ class Search:
     def best(self, margin: float) -> Plan | None:
         found: list[Plan] = []
         for degree in MAX_MODULUS_BITS[self._brief.security]:
-            deep = degree == bootstrap.DEGREE and self._brief.security == 128
+            deep = degree == SPARSE_DEGREE and self._brief.security == 128
             plans = [self._best_for_ring(degree, margin, False)]
             plans += [self._best_for_ring(degree, margin, True)] if deep else []
             best = min(filter(None, plans), key=self.rank, default=None)

@@ -173,8 +173,6 @@ class KeyHolder(_Party):
 
     def _switching_key(self, sized: SizedKey, sparse: Stack) -> Packed:
         special = sized.key.special
-        if sized.key.purpose == TO_SPARSE and (sized.limbs, special) != (1, 1):
-            raise FileError("the program asks for an unsafe bootstrapping key; compile it again")
         primes, digits = (
             self.ring.basis(sized.limbs, special),
             self.ring.digits(sized.limbs, special),

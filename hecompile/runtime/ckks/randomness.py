@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 from hecompile.runtime.arrays import Floats
 from hecompile.runtime.ckks.arithmetic import Arithmetic
 from hecompile.runtime.ckks.cpu.device import CpuDevice
-from hecompile.runtime.ckks.ring import Ring
-
-SPARSE_WEIGHT = 32
+from hecompile.runtime.ckks.ring import SPARSE_WEIGHT, Ring
 
 # SEAL draws each coefficient by itself, whatever the ring, so one small ring serves them all.
 _DEGREE = 2048

@@ -19,6 +19,9 @@ MAX_MODULUS_BITS = {
 }
 """For a ternary secret, from the 2024 security guidelines of Bossuat et al."""
 
+SPARSE_DEGREE, SPARSE_WEIGHT = 2**16, 32
+"""The ring and weight for which bootstrapping's sparse secret has been analysed."""
+
 MAX_TERMS = 28
 """The most digits in a key, or primes in a digit: their products are summed in one go."""
 _DIGIT_MARGIN = 3  # bits, which bring a key switch's noise down to a rescale's

@@ -8,6 +8,7 @@ import numpy as np
 from hecompile.errors import OptionError
 from hecompile.runtime.arrays import Arrays, Values
 from hecompile.runtime.ckks import keys, randomness
+from hecompile.runtime.ckks.check import check_circuit, check_parameters
 from hecompile.runtime.ckks.circuit import Circuit, Parameters
 from hecompile.runtime.ckks.cpu.device import CpuDevice
 from hecompile.runtime.ckks.evaluator import Evaluator, Machine
@@ -17,7 +18,7 @@ from hecompile.runtime.records import Stored, restore
 
 class Client:
     def __init__(self, parameters: Parameters) -> None:
-        parameters.ring.check(parameters.security)
+        check_parameters(parameters)
         self._parameters = parameters
 
     @property
@@ -48,7 +49,7 @@ class Client:
 
 class Server:
     def __init__(self, circuit: Circuit) -> None:
-        circuit.parameters.ring.check(circuit.parameters.security)
+        check_circuit(circuit)
         self._circuit, self._lock = circuit, threading.Lock()
         self._machines: dict[tuple[str, int], Machine] = {}
 

@@ -12,7 +12,10 @@ from hecompile.backends.ckks.stages import Stage
 from hecompile.ir.factors import Dense
 from hecompile.ir.graph import Add, Graph, Input, Linear, Polynomial
 from hecompile.ir.interpreter import evaluate
+from hecompile.runtime.ckks.check import check_circuit
+from hecompile.runtime.ckks.circuit import Circuit
 from hecompile.runtime.ckks.simulator import simulate
+from hecompile.runtime.records import restore
 from tests.support.ckks import refresh_only, run_encrypted, target_for
 
 DEGREE, LIMIT = 1024, 1300
@@ -77,6 +80,6 @@ def test_a_deep_residual_network(rows):
 @pytest.mark.parametrize(("blocks", "is_bootstrapped"), [(3, False), (20, True)])
 def test_only_a_model_too_deep_for_a_chain_is_bootstrapped(blocks, is_bootstrapped):
     samples = {"x": np.random.default_rng(1).uniform(-1, 1, (64, 24))}
-    parameters = lower(residual_network(blocks), target_for(samples)).figures.parameters
-    assert bool(parameters["bootstraps"]) == is_bootstrapped
-    assert parameters["modulus_bits"] <= 1747
+    lowered = lower(residual_network(blocks), target_for(samples))
+    check_circuit(restore(Circuit, lowered.server))
+    assert bool(lowered.figures.parameters["bootstraps"]) == is_bootstrapped

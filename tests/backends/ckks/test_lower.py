@@ -10,6 +10,7 @@ from hecompile.errors import ResourceError
 from hecompile.ir.factors import Convolution, Dense, Gather
 from hecompile.ir.graph import Add, Graph, Input, Linear, Multiply, Polynomial
 from hecompile.ir.interpreter import evaluate
+from hecompile.runtime.ckks.check import check_circuit
 from hecompile.runtime.ckks.circuit import Circuit
 from hecompile.runtime.ckks.ring import MAX_MODULUS_BITS
 from hecompile.runtime.ckks.simulator import simulate
@@ -49,6 +50,7 @@ def check(graph, rows=3, magnitude=1.0, **options):
     }
     lowered = lower(graph, target_for(samples, **options))
     circuit, inputs = restore(Circuit, lowered.server), {n: v[:rows] for n, v in samples.items()}
+    check_circuit(circuit)
     expected = evaluate(graph, samples)
     for result in (simulate(circuit, inputs), run_encrypted(circuit, inputs)):
         for name, values in expected.items():

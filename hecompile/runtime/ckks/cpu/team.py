@@ -116,7 +116,6 @@ class Team:
                 if helper is None or helper.done():
                     self._helpers[index] = self._pool.submit(self._help)
         compiled(board, _LEADER, *arguments)
-        self._work = None
 
     def _help(self) -> None:
         seen = 0
