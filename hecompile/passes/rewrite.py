@@ -3,8 +3,12 @@
 from collections.abc import Container, Mapping
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
-from hecompile.ir.graph import Add, Input, Multiply, Node
+from numpy.typing import NDArray
+
+from hecompile.ir.graph import Add, Graph, Input, Multiply, Node
+from hecompile.runtime.arrays import Arrays, Indices
 
 
 def with_sources(node: Node, renamed: Mapping[str, str]) -> Node:
@@ -23,3 +27,12 @@ def fresh_name(stem: str, *taken: Container[str]) -> str:
 
 def merged_origin(*nodes: Node) -> tuple[str, ...]:
     return tuple(dict.fromkeys(layer for node in nodes for layer in node.origin))
+
+
+def take(rows: Arrays, which: slice | Indices) -> dict[str, NDArray[Any]]:
+    return {name: values[which] for name, values in rows.items()}
+
+
+def elements(graph: Graph) -> int:
+    """The values that one row gives rise to: a measure of the time that it takes to evaluate."""
+    return sum(node.size for node in graph.nodes.values())

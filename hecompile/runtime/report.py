@@ -15,10 +15,12 @@ class PassReport:
 class LayerReport:
     """A step of the compiled program, and the layers of the model that it stands for."""
 
+    name: str
     kind: str
     origin: tuple[str, ...]
     size: int
-    depth: int
+    depth: int | None
+    """The levels used up so far. None if the back end merged this step into another."""
     estimated_seconds: float
 
 

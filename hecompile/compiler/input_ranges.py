@@ -1,0 +1,70 @@
+"""The inputs that a program accepts: wide enough for ordinary new rows, and not much wider."""
+
+import numpy as np
+
+from hecompile.runtime.arrays import Arrays, Floats
+from hecompile.runtime.rows import Range, slabs
+from hecompile.runtime.steps import Compare, Interface, Missing, ModelInput, OneHot
+
+DEFAULT_RANGE = (-1.0, 1.0)
+
+_WIDE_INPUT = 256
+"""From this many elements on, an input is taken to hold one kind of measurement, as images do."""
+_SPAN_MARGIN = 0.25
+_TAIL_MARGIN = 3
+_FEW_ROWS = 20
+
+
+def accepted_range(
+    interface: Interface,
+    spec: ModelInput,
+    asked: tuple[float, float] | None,
+    calibration: Arrays | None,
+) -> Range:
+    low: Floats | float
+    high: Floats | float
+    if spec.tokens:
+        low, high = spec.tokens
+    elif spec.dtype == "bool":
+        low, high = 0, 1
+    elif asked:
+        low, high = asked
+    elif is_only_compared(interface, spec):
+        high = float(np.finfo(np.float32).max)
+        low = -high
+    elif calibration:
+        low, high = _widened(calibration, spec)
+    else:
+        low, high = DEFAULT_RANGE
+    return Range(np.array(low, np.float64, ndmin=1), np.array(high, np.float64, ndmin=1))
+
+
+def is_only_compared(interface: Interface, spec: ModelInput) -> bool:
+    """Whether the client turns the input into bits, which are in range whatever it holds."""
+    steps = (step for step in interface.head if step.source == spec.name)
+    return all(isinstance(step, Compare | Missing | OneHot) for step in steps)
+
+
+def _widened(calibration: Arrays, spec: ModelInput) -> tuple[Floats, Floats]:
+    """Beyond the values seen, by more where their tail is long. Pixels that saturate have none."""
+    lows, highs = [], []
+    for slab in slabs({spec.name: calibration[spec.name]}):
+        flat = np.nan_to_num(slab[spec.name].reshape(-1, spec.size).astype(np.float64))
+        is_wide = spec.size >= _WIDE_INPUT
+        lows.append(flat.min(axis=1, keepdims=True) if is_wide else flat)
+        highs.append(flat.max(axis=1, keepdims=True) if is_wide else flat)
+    least, most = np.concatenate(lows), np.concatenate(highs)
+    spans = np.ptp(most, axis=0)
+    if np.median(spans) >= (most.max() - least.min()) / 2:
+        least, most = least.min(axis=1, keepdims=True), most.max(axis=1, keepdims=True)
+
+    low, usually_low = np.quantile(least, [0, 0.1], axis=0)
+    usually_high, high = np.quantile(most, [0.9, 1], axis=0)
+    # An element that hardly ever varied may yet vary as the others do.
+    typical = np.maximum(np.abs(high), max(float(np.median(high - low)), 1))
+    margin = np.where(usually_low == usually_high, typical, _SPAN_MARGIN * (high - low))
+    caution = 1 + _FEW_ROWS / len(least)
+    return (
+        low - caution * (margin + _TAIL_MARGIN * (usually_low - low)),
+        high + caution * (margin + _TAIL_MARGIN * (high - usually_high)),
+    )

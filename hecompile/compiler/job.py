@@ -1,0 +1,54 @@
+"""A compilation in progress. Each step of the pipeline takes one and returns the next."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from hecompile.backends.target import Lowered
+from hecompile.compiler.options import Options
+from hecompile.compiler.sample import Sample
+from hecompile.errors import AccuracyError
+from hecompile.frontend import Imported
+from hecompile.ir.graph import Graph
+from hecompile.passes.accuracy import SCORE_SLACK, Accuracy, Judge
+from hecompile.runtime.report import PassReport
+
+
+@dataclass(frozen=True)
+class Result:
+    lowered: Lowered
+    accuracy: Accuracy
+    """Of the circuit's simulator."""
+
+
+@dataclass(frozen=True)
+class Job:
+    imported: Imported
+    sample: Sample
+    options: Options
+    judge: Judge
+    graph: Graph
+    passes: tuple[PassReport, ...] = ()
+    fitted: Accuracy | None = None
+    """The accuracy of `graph`, once it is no longer exact."""
+    result: Result | None = None
+
+    @classmethod
+    def start(cls, imported: Imported, sample: Sample, options: Options) -> Self:
+        judge = sample.judge(imported, options, sample.held_out)
+        return cls(imported, sample, options, judge, imported.graph)
+
+    def after(self, name: str, change: str, **fields: Any) -> Self:
+        return replace(self, passes=(*self.passes, PassReport(name, change)), **fields)
+
+    def refusal(self, cause: str, *remedies: str) -> AccuracyError:
+        tolerance = self.options.tolerance
+        allowed = f"a relative error of {100 * tolerance:g}%"
+        if self.judge.task == "classification":
+            allowed = (
+                f"{100 * tolerance:g}% of predictions to change and a relative error of "
+                f"{100 * SCORE_SLACK * tolerance:g}%"
+            )
+        if not self.sample.calibrated:
+            remedies = ("--calibration with real rows: these were made up", *remedies)
+        lines = [f"the tolerance allows {allowed}, but {cause}", "What to try:"]
+        return AccuracyError("\n".join([*lines, *(f"  {remedy}" for remedy in remedies)]))

@@ -1,0 +1,100 @@
+"""The compiler, top to bottom."""
+
+from collections.abc import Callable
+from os import PathLike
+
+import onnx
+
+from hecompile.compiler.describe import describe
+from hecompile.compiler.job import Job
+from hecompile.compiler.lowering import lower_to_ckks, lower_to_tfhe
+from hecompile.compiler.options import Options
+from hecompile.compiler.sample import Calibration, draw_sample, row_shapes
+from hecompile.compiler.steps import fuse, hand_to_client
+from hecompile.errors import AccuracyError, Error, ModelError
+from hecompile.frontend import import_model
+from hecompile.runtime.program import Program
+from hecompile.runtime.progress import announce
+
+_STEPS: dict[str, tuple[Callable[[Job], Job], ...]] = {
+    "ckks": (hand_to_client, fuse, lower_to_ckks),
+    "tfhe": (hand_to_client, fuse, lower_to_tfhe),
+}
+
+
+def compile(
+    model: str | PathLike[str] | onnx.ModelProto,
+    calibration: Calibration | None = None,
+    *,
+    input_range: tuple[float, float] | None = None,
+    batch_size: int = 1,
+    tolerance: float = 0.01,
+    task: str | None = None,
+    backend: str = "auto",
+    quantize: str = "none",
+    security: int = 128,
+    public_key: bool | None = None,
+    memory_bytes: int | None = None,
+) -> Program:
+    """Compile an ONNX model into a program that runs on encrypted inputs.
+
+    Args:
+        model: An ONNX file, or a model in memory.
+        calibration: Typical rows of the model's input: an array, arrays by input name, or a file.
+        input_range: The least and the greatest input value. By default it follows from the
+            calibration rows, and without any it is [-1, 1].
+        batch_size: The number of rows to tune for. Any number will run.
+        tolerance: The share of predictions that may change, or for a regression the relative RMS
+            error. A model that cannot meet it is refused.
+        task: "classification" or "regression". By default it follows from the model's outputs.
+        backend: "ckks", "tfhe", or "auto": CKKS if that meets the tolerance, else TFHE.
+        quantize: "pow2" rounds the weights to signed powers of two.
+        security: 128, 192 or 256 bits.
+        public_key: Whether others may encrypt inputs with a public key. By default they may if
+            the model has several inputs.
+        memory_bytes: The server's memory, if it is not a machine like this one.
+    """
+    options = Options.checked(
+        input_range=input_range,
+        batch_size=batch_size,
+        tolerance=tolerance,
+        task=task,
+        backend=backend,
+        quantize=quantize,
+        security=security,
+        public_key=public_key,
+        memory_bytes=memory_bytes,
+    )
+    announce("Reading the model")
+    imported = import_model(model, row_shapes(calibration))
+    sample = draw_sample(imported, calibration, options)
+    job, reason = _choose_backend(Job.start(imported, sample, options))
+
+    announce("Writing the report")
+    assert job.result
+    lowered, report = job.result.lowered, describe(job, job.result, reason)
+    html = ""
+    halves = (lowered.backend, lowered.client, lowered.server)
+    return Program.build(job.imported.interface, sample.ranges, *halves, report, html)
+
+
+def _run(job: Job, backend: str) -> Job:
+    for step in _STEPS[backend]:
+        job = step(job)
+    return job
+
+
+def _choose_backend(job: Job) -> tuple[Job, str]:
+    """The finished job, and the reason for its back end."""
+    options = job.options
+    if options.backend != "auto":
+        return _run(job, options.backend), "it was asked for"
+    try:
+        return _run(job, "ckks"), "it meets the tolerance, and is the faster scheme"
+    except (AccuracyError, ModelError) as refusal:
+        if options.quantize != "none":
+            raise
+        try:
+            return _run(job, "tfhe"), f"CKKS cannot do it: {str(refusal).splitlines()[0]}"
+        except Error as error:
+            raise type(refusal)(f"{refusal}\nTFHE is no way out: {error}") from error
