@@ -25,8 +25,6 @@ class Range:
 
     low: Floats
     high: Floats
-    missing: bool = False
-    """Whether the model has a meaning for NaN."""
 
 
 def arrange(
@@ -81,7 +79,7 @@ def count(rows: Arrays) -> int:
 
 def slabs(rows: Arrays, multiple: int = 1) -> Iterator[Arrays]:
     """A few megabytes of rows at a time. A mapped file is let go of as it is read."""
-    width = sum(array[0].size for array in rows.values())
+    width = sum(array[:1].size for array in rows.values())
     step = multiple * max(1, _SLAB_ELEMENTS // (width * multiple))
     for start in range(0, count(rows), step):
         yield {name: array[start : start + step] for name, array in rows.items()}
@@ -115,7 +113,7 @@ def _problems(array: NDArray[Any], spec: ModelInput, accepted: Range) -> Iterato
         flat = slab[spec.name].reshape(-1, spec.size)
         here = slice(start, start := start + len(flat))
         if not ((flat.min(axis=0) >= low) & (flat.max(axis=0) <= high)).all():
-            absent[here] = np.isnan(flat).any(axis=1) & (not accepted.missing)
+            absent[here] = np.isnan(flat).any(axis=1) & (not spec.missing)
             outside[here] = ((flat < low) | (flat > high)).any(axis=1)
         if whole:
             fractional[here] = (np.floor(flat) < flat).any(axis=1)
