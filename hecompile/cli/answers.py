@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from hecompile.cli.options import check_destination
-from hecompile.cli.terminal import printable, say, showing_progress
+from hecompile.cli.terminal import say, showing_progress
 from hecompile.runtime import writers
 from hecompile.runtime.results import Results
 from hecompile.runtime.steps import Interface
+from hecompile.runtime.text import printable
 
 _MOST_ROWS_IN_A_TABLE = 1000
 _MOST_COLUMNS_IN_A_TABLE = 32

@@ -11,8 +11,9 @@ import typer
 
 import hecompile
 from hecompile.cli import options
-from hecompile.cli.terminal import printable, showing_progress
+from hecompile.cli.terminal import showing_progress
 from hecompile.errors import FileError
+from hecompile.runtime.text import printable
 
 
 class Task(StrEnum):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from hecompile.cli import options
-from hecompile.cli.terminal import printable
+from hecompile.runtime.text import printable
 
 
 def inspect(

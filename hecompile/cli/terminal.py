@@ -6,13 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hecompile.runtime.progress import listening
+from hecompile.runtime.text import printable
 
 _SECONDS_BETWEEN_LINES = 5
-
-
-def printable(text: str) -> str:
-    """Names come from files, and an escape sequence in one must not reach the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(message: str) -> None:

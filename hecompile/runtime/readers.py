@@ -8,11 +8,12 @@ import tempfile
 import warnings
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial as bind
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -23,7 +24,7 @@ from hecompile.runtime import disk
 from hecompile.runtime.arrays import Arrays
 from hecompile.runtime.disk import PathLike
 from hecompile.runtime.rows import arrange, slabs
-from hecompile.runtime.spreadsheet import read_table
+from hecompile.runtime.spreadsheet import read_table, table_width
 from hecompile.runtime.steps import ModelInput
 
 _TABLES = (".csv", ".tsv", ".txt")
@@ -72,50 +73,93 @@ def _files(path: Path) -> list[Path]:
     return sorted(images, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), file.name))
 
 
-def _read(path: Path, inputs: Sequence[ModelInput], partial: bool) -> Arrays:
-    data, suffix = disk.mapped(path), path.suffix.lower()
-    try:
+def row_shapes(path: PathLike) -> dict[str, tuple[int, ...]]:
+    """The shape of a row of each array in the file, for a model that leaves some axes open.
+
+    An array that would serve a model with one input, whatever its name, is also under "".
+    """
+    file = Path(path)
+    suffix = file.suffix.lower()
+    with _naming(file):
         if suffix == ".npy":
-            return arrange(_array(data), inputs)
+            return {"": _array(disk.mapped(file)).shape[1:]}
         if suffix == ".npz":
-            return arrange(_archive(path, inputs), inputs, partial)
+            with _archive(file) as (archive, held):
+                return {
+                    name: _layout(archive.open(entry))[0][1:]
+                    for name, entry in held.items()
+                    if entry.filename.endswith(".npy")
+                }
+        return {"": (table_width(file),)} if suffix in _TABLES else {}
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    disk.mapped(path)  # A missing or unreadable file is reported the same way for every format.
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _read(path: Path, inputs: Sequence[ModelInput], partial: bool) -> Arrays:
+    suffix = path.suffix.lower()
+    with _naming(path):
+        if suffix == ".npy":
+            return arrange(_array(disk.mapped(path)), inputs)
+        if suffix == ".npz":
+            return arrange(_members(path, [spec.name for spec in inputs]), inputs, partial)
         if suffix in _TABLES:
             return arrange(read_table(path, inputs, partial), inputs, partial)
         if suffix in _IMAGES:
             return arrange(_image(path, inputs[0]), inputs)
         raise InputError("rows must be in a .npy, .npz, .csv or image file")
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+
+
+def _layout(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """A .npy file's shape, whether it is stored by column, and its dtype."""
+    try:
+        if npy.read_magic(file) == (1, 0):
+            shape, by_column, dtype = npy.read_array_header_1_0(file)
+        else:
+            shape, by_column, dtype = npy.read_array_header_2_0(file)
+    except (ValueError, TypeError, SyntaxError, TokenError) as error:
+        raise InputError("it is not a .npy array; save it with numpy.save") from error
+    return shape, by_column, dtype
 
 
 def _array(data: memoryview) -> NDArray[Any]:
-    start = io.BytesIO(data[: 1 << 16])
+    shape, by_column, dtype = _layout(start := io.BytesIO(data[: 1 << 16]))
+    if dtype.hasobject:
+        raise InputError("it holds Python objects; save the array with a numeric dtype")
     try:
-        if npy.read_magic(start) == (1, 0):
-            shape, by_column, dtype = npy.read_array_header_1_0(start)
-        else:
-            shape, by_column, dtype = npy.read_array_header_2_0(start)
-        if dtype.hasobject:
-            raise InputError("it holds Python objects; save the array with a numeric dtype")
         array = np.frombuffer(data, dtype, math.prod(shape), start.tell())
         return array.reshape(shape, order="F" if by_column else "C")
-    except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
-        raise InputError("it is not a whole .npy array; save it with numpy.save") from error
+    except (ValueError, OverflowError) as error:
+        raise InputError("it is cut short; copy it or save it again") from error
 
 
-def _archive(path: Path, inputs: Sequence[ModelInput]) -> Arrays:
-    names = [spec.name for spec in inputs]
+@contextmanager
+def _archive(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]]:
+    """A .npz file and its arrays by name. A lone array, or `x`, is also under ""."""
     try:
         with zipfile.ZipFile(path) as archive:
             held = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
-            chosen = {name: held[name] for name in names if name in held}
-            if not chosen and len(names) == 1 and ("x" in held or len(held) == 1):
-                chosen = {names[0]: held.get("x") or next(iter(held.values()))}
-            if not chosen:
-                raise InputError(f"it holds the arrays {list(held)}; name them {names}")
-            return {name: _array(_unpacked(archive, entry)) for name, entry in chosen.items()}
+            if "x" in held or len(held) == 1:
+                held[""] = held.get("x") or next(iter(held.values()))
+            yield archive, held
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
         raise InputError("it is not a whole .npz archive; save it with numpy.savez") from error
+
+
+def _members(path: Path, names: Sequence[str]) -> Arrays:
+    with _archive(path) as (archive, held):
+        chosen = {name: held[name] for name in names if name in held}
+        if not chosen and len(names) == 1 and "" in held:
+            chosen = {names[0]: held[""]}
+        if not chosen:
+            raise InputError(f"it holds the arrays {[*filter(None, held)]}; name them {names}")
+        return {name: _array(_unpacked(archive, entry)) for name, entry in chosen.items()}
 
 
 def _unpacked(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> memoryview:

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -35,10 +35,7 @@ class _Line(NamedTuple):
 
 def read_table(path: Path, inputs: Sequence[ModelInput], partial: bool) -> Arrays:
     """Flat rows by input name: from the columns of that name if there are such, else in order."""
-    with (
-        disk.explaining(f"read {path}"),
-        open(path, encoding="utf-8-sig", errors="replace", newline="") as file,
-    ):
+    with _opened(path) as file:
         delimiter = _delimiter(file, sum(spec.size for spec in inputs))
         opening = list(islice(_lines(file, delimiter), _OPENING_LINES))
         header, skipped = _header(opening, {_folded(spec.name) for spec in inputs})
@@ -58,6 +55,23 @@ def read_table(path: Path, inputs: Sequence[ModelInput], partial: bool) -> Array
     table = np.frombuffer(data).reshape(-1, len(columns))
     parts = np.split(table, np.cumsum([spec.size for spec in inputs])[:-1], axis=1)
     return {spec.name: part for spec, part in zip(inputs, parts, strict=True)}
+
+
+def table_width(path: Path) -> int:
+    """How many values a row has, where no model says so."""
+    with _opened(path) as file:
+        opening = list(islice(_lines(file, _delimiter(file, width=0)), _OPENING_LINES))
+    header, skipped = _header(opening, set())
+    return sum(map(bool, header)) or _extent(opening[skipped].cells)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[str]]:
+    with (
+        disk.explaining(f"read {path}"),
+        open(path, encoding="utf-8-sig", errors="replace", newline="") as file,
+    ):
+        yield file
 
 
 def _texts(file: IO[str]) -> Iterator[str]:
