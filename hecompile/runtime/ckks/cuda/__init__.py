@@ -1,0 +1,1 @@
+"""The CKKS kernels for NVIDIA GPUs. numba-cuda compiles them, and CuPy drives the card."""
