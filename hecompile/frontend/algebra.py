@@ -1,18 +1,14 @@
-"""Linear maps, products and softmax along the last axis of tensors."""
+"""Linear maps, products and reductions along the last axis of tensors."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hecompile.frontend.elements import elements_of
-from hecompile.frontend.formula import Term
 from hecompile.frontend.limits import Unsupported, check_size
-from hecompile.frontend.pointwise import apply, maximum, minimum, multiply, subtract
+from hecompile.frontend.pointwise import maximum, minimum, multiply, subtract
 from hecompile.frontend.tensor import Tensor, Value, encrypted
 
-_MASKED = -1e4
-"""An attention mask adds this or less to the scores that it hides."""
 _MAX_DENSE_CENTRING = 1024
 
 
@@ -101,27 +97,3 @@ def centred(blocks: Tensor) -> Value:
     if width <= _MAX_DENSE_CENTRING:
         return dense(blocks, np.eye(width) - 1 / width)
     return subtract(blocks, weighted_sum(blocks, 1 / width)[..., None])
-
-
-def unmasked(x: Tensor) -> tuple[Tensor, NDArray[np.bool_]]:
-    """Scores without the attention mask that was laid on them, and where they count."""
-    if x.term is None:
-        return x, np.ones(x.shape, bool)
-    kept = x.circuit.elements.split(elements_of(x.ids))[1].reshape(x.shape) > _MASKED
-    return x, kept
-
-
-def softmax(blocks: Tensor, logarithm: bool = False) -> Tensor:
-    """Along the last axis."""
-    result = on_client("LogSoftmax" if logarithm else "Softmax", blocks, blocks.dtype)
-    if blocks.term is None:
-        return result
-    hidden = Tensor(blocks.circuit, blocks.dtype, Term(blocks.ids))
-    shifted = centred(hidden)
-    powers = encrypted(apply("Exp", shifted))
-    total = weighted_sum(powers, 1.0)[..., None]
-    if logarithm:
-        served = subtract(shifted, apply("Log", total))
-    else:
-        served = multiply(powers, apply("Reciprocal", total))
-    return Tensor(blocks.circuit, blocks.dtype, encrypted(served).term, result.clear, scores=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,6 +14,11 @@ from hecompile.runtime.steps import ModelInput
 
 Shape = tuple[int, ...]
 _Dims = list[int | str]
+_REAL = set(onnx.helper.get_all_tensor_dtypes()) - {
+    onnx.TensorProto.COMPLEX64,
+    onnx.TensorProto.COMPLEX128,
+    onnx.TensorProto.STRING,
+}
 _PROBE_ROWS = 2
 """Enough rows to show whether a model with a dynamic batch axis mixes them."""
 
@@ -27,6 +33,8 @@ class Batching:
     inputs: tuple[ModelInput, ...]
     axes: Mapping[str, int | None]
     """The batch axis of each input, if it has one."""
+    dtypes: Mapping[str, np.dtype[Any]]
+    """The model's own, which numpy may lack."""
     single: frozenset[str]
     """Inputs that hold one row even in a larger batch."""
 
@@ -52,12 +60,21 @@ def readings(graph: onnx.GraphProto, row_shapes: Mapping[str, Shape]) -> Iterato
     inputs = [value for value in graph.input if value.name not in weights]
     if not inputs:
         raise ModelError("the model has no input; export it with an example input")
+    if len(inputs) == 1 and len(row_shapes) == 1:
+        row_shapes = dict(zip([inputs[0].name], row_shapes.values(), strict=True))
     dims = {value.name: _dims(value, row_shapes) for value in inputs}
+    kinds = {value.name: value.type.tensor_type.elem_type for value in inputs}
+    dtypes = {name: onnx.helper.tensor_dtype_to_np_dtype(kind) for name, kind in kinds.items()}
 
     def reading(axes: Mapping[str, int | None], rows: int, dynamic: bool = False) -> Batching:
-        specs = tuple(_spec(v, dims[v.name], axes[v.name], row_shapes) for v in inputs)
+        specs = tuple(
+            ModelInput(name, _row(name, dims[name], axis, row_shapes), plain(dtypes[name]).name)
+            for name, axis in axes.items()
+        )
         single = {name for name, axis in axes.items() if axis is None or dims[name][axis] == 1}
-        batching = Batching(rows, dynamic, specs, axes, frozenset(single if rows > 1 else ()))
+        batching = Batching(
+            rows, dynamic, specs, axes, dtypes, frozenset(single if rows > 1 else ())
+        )
         for spec in specs:
             check_size(batching.shape(spec))
         return batching
@@ -79,7 +96,7 @@ def readings(graph: onnx.GraphProto, row_shapes: Mapping[str, Shape]) -> Iterato
 
 def _dims(value: onnx.ValueInfoProto, row_shapes: Mapping[str, Shape]) -> _Dims:
     kind = value.type.tensor_type
-    if kind.elem_type in (0, onnx.TensorProto.STRING, *_COMPLEX):
+    if kind.elem_type not in _REAL:
         raise ModelError(
             f"input {value.name!r} is not a tensor of real numbers; turn it into numbers before "
             "the model, and export the rest"
@@ -89,9 +106,6 @@ def _dims(value: onnx.ValueInfoProto, row_shapes: Mapping[str, Shape]) -> _Dims:
     if value.name not in row_shapes:
         raise _unknown_shape(value.name, "no shape")
     return ["", *row_shapes[value.name]]
-
-
-_COMPLEX = (onnx.TensorProto.COMPLEX64, onnx.TensorProto.COMPLEX128)
 
 
 def _free_axis(dims: _Dims, row: Shape | None) -> int | None:
@@ -108,22 +122,19 @@ def _fits(dims: _Dims, free: Sequence[int], row: Shape) -> bool:
     return prod(size for size in dims if isinstance(size, int)) == prod(row) or not free
 
 
-def _spec(
-    value: onnx.ValueInfoProto, dims: _Dims, axis: int | None, row_shapes: Mapping[str, Shape]
-) -> ModelInput:
+def _row(name: str, dims: _Dims, axis: int | None, row_shapes: Mapping[str, Shape]) -> Shape:
     rest = [size for i, size in enumerate(dims) if i != axis]
     shape = tuple(size for size in rest if isinstance(size, int))
     if len(shape) < len(rest):
-        given = row_shapes.get(value.name, ())
+        given = row_shapes.get(name, ())
         count, remainder = divmod(prod(given), prod(shape))
         if len(given) == len(rest):
             shape = tuple(a if isinstance(a, int) else b for a, b in zip(rest, given, strict=True))
         elif given and len(rest) == len(shape) + 1 and not remainder:
             shape = tuple(size if isinstance(size, int) else count for size in rest)
         else:
-            raise _unknown_shape(value.name, f"the shape {[size or '?' for size in dims]}")
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-    return ModelInput(value.name, shape, plain(dtype).name)
+            raise _unknown_shape(name, f"the shape {[size or '?' for size in dims]}")
+    return shape
 
 
 def plain(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:

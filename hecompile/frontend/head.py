@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,11 @@ def is_input(x: Tensor) -> bool:
 
 def one_hot(x: Tensor, values: NDArray[Any], strict: bool) -> Tensor:
     """`x[..., None] == values`."""
+    # Keras takes ids as floats and casts them.
     if x.term and x.term.label == "Trunc" and isinstance(uncast := x.term.operands[0], Term):
         x = replace(x, term=uncast, clear=None)
     numbers = np.asarray(values, np.float64)
-    return _encoded(x, "one_hot", len(values), lambda *where: OneHot(*where, numbers, strict))
+    return _encoded(x, "one_hot", len(values), partial(OneHot, values=numbers, strict=strict))
 
 
 def missing(x: Tensor) -> Tensor:

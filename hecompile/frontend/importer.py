@@ -72,7 +72,7 @@ def import_model(
         # Under a fixed shape, mixing shows that the axis was not the batch after all.
         if mixes_rows == batching.dynamic:
             break
-    raise _refusal(refusals[0] if batching.dynamic else min(refusals, key=len), versions)
+    raise _refusal(refusals[0 if batching.dynamic else -1], versions)
 
 
 def _input(circuit: Circuit, batching: Batching, spec: ModelInput) -> Tensor:
@@ -84,7 +84,7 @@ def _input(circuit: Circuit, batching: Batching, spec: ModelInput) -> Tensor:
     else:
         rows = along(np.arange(1, batching.rows + 1), axis, len(shape))
         ids = ids_of(np.expand_dims(elements, axis), rows)
-    return Tensor.of(circuit, ids, spec.dtype)
+    return Tensor.of(circuit, ids, batching.dtypes[spec.name])
 
 
 def _outputs(
@@ -94,7 +94,7 @@ def _outputs(
     for name, value in zip(names, values, strict=True):
         try:
             if value is not UNKNOWN:
-                spec, axis = _output(batching, name, value)
+                spec, axis = _output(walk.circuit, batching, name, value)
                 outputs[spec] = axis
         except Unsupported as error:
             if not walk.problems:
@@ -104,10 +104,16 @@ def _outputs(
     return outputs
 
 
-def _output(batching: Batching, name: str, value: Any) -> tuple[ModelOutput, int | None]:
-    if not isinstance(value, Tensor) or not value.size:
-        raise Unsupported("is not a tensor that depends on the model's inputs; leave it out")
-    circuit, batch = value.circuit, batching.rows
+def _output(
+    circuit: Circuit, batching: Batching, name: str, value: Any
+) -> tuple[ModelOutput, int | None]:
+    if isinstance(value, list) or not value.size:
+        raise Unsupported("is a sequence, or is empty; leave it out")
+    if not isinstance(value, Tensor):
+        if batching.dynamic or value.dtype.kind == "O":
+            raise Unsupported("does not depend on the model's inputs; leave it out")
+        value = Tensor.of(circuit, circuit.elements.constant(value), value.dtype)
+    batch = batching.rows
     ids = value.ids if value.clear is None else value.clear
     if batch > 1:
         axis = batch_axis(rows_of(ids), batch)
@@ -195,7 +201,7 @@ def _described(spec: ModelInput, head: Sequence[HeadStep]) -> ModelInput:
     return replace(spec, tokens=(int(low), int(high)))
 
 
-def _refusal(problems: Iterable[Problem], versions: Mapping[str, int]) -> ModelError:
+def _refusal(problems: Sequence[Problem], versions: Mapping[str, int]) -> ModelError:
     layers = defaultdict(list)
     for problem in problems:
         layers[problem.operator, problem.reason].append(repr(problem.layer))
@@ -204,6 +210,8 @@ def _refusal(problems: Iterable[Problem], versions: Mapping[str, int]) -> ModelE
         for (operator, reason), names in layers.items()
     ]
     advice = "Replace these nodes, or compute them outside the model; docs/models.md has the list."
+    if any(problem.mixes_rows for problem in problems):
+        advice += " If a free axis is a length and not the batch, pass calibration rows."
     if versions.get("", OLDEST_OPSET) < OLDEST_OPSET:
         advice = f"Export the model with opset {OLDEST_OPSET} or later."
     return ModelError("\n".join(["the model cannot be computed under encryption:", *lines, advice]))

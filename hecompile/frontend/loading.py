@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from hecompile.errors import FileError, ModelError
 from hecompile.frontend.limits import MAX_NODES, TooLarge

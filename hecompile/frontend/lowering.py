@@ -11,6 +11,7 @@ import onnx
 
 from hecompile.errors import Error, ModelError
 from hecompile.frontend.circuit import Circuit
+from hecompile.frontend.definitions import EXPANDED, definition
 from hecompile.frontend.elements import adopt_constants, ids_of
 from hecompile.frontend.limits import MixesRows, Unsupported, check_size
 from hecompile.frontend.loading import opsets, with_subgraphs
@@ -20,18 +21,6 @@ from hecompile.ir.graph import Input
 
 UNKNOWN = object()
 """The output of a refused node, when not even its shape is known."""
-
-EXPANDED = frozenset(
-    {
-        "Attention",
-        "CenterCropPad",
-        "GeGLU",
-        "MeanVarianceNormalization",
-        "RotaryEmbedding",
-        "SwiGLU",
-    }
-)
-"""Operators that are lowered through the function that defines them in ONNX."""
 
 
 @dataclass(frozen=True)
@@ -125,81 +114,31 @@ class Walk:
 
     def _lower(self, call: Call, scope: Mapping[str, Any]) -> list[Any]:
         node = call.node
-        standard = not node.domain
-        entry = OPERATORS.get((node.domain, node.op_type))
-        structural = standard and (node.op_type == "If" or node.op_type in EXPANDED)
-        constant = all(map(_is_constant, scope.values()))
-        if any(value is UNKNOWN for value in scope.values()):
-            if (
-                entry
-                or structural
-                or (
-                    standard
-                    and all(value is UNKNOWN or _is_constant(value) for value in scope.values())
-                    and node.op_type in _SHAPE_ARITHMETIC
-                )
-            ):
-                return [UNKNOWN] * len(node.output)
-        elif standard and node.op_type == "If":
+        key = (node.domain, node.op_type)
+        entry, branches = OPERATORS.get(key), key == ("", "If")
+        expands = not node.domain and node.op_type in EXPANDED
+        known = [value for value in scope.values() if value is not UNKNOWN]
+        folds = all(map(_is_constant, known)) and _can_fold(node)
+        if len(known) < len(scope):  # What is unknown is taken as encrypted, except for a shape.
+            folds = folds and node.op_type in ("ConstantOfShape", "Range")
+        if not (entry or branches or expands or folds):
+            raise Unsupported("is not supported" + (node.domain and f" (domain {node.domain!r})"))
+        if len(known) < len(scope):
+            return [UNKNOWN] * len(node.output)
+        if branches:
             branch = call.get("then_branch" if call.constant(0).item() else "else_branch")
             return self.graph(branch, scope, call.opsets)
-        elif entry and not (constant and entry.folds):
+        if entry and not (folds and entry.folds):
             result = entry.lower(call)
             return [result] if isinstance(result, Tensor | np.ndarray) else list(result)
-        elif constant and _can_fold(node):
+        if folds:
             call.check_output_sizes()
             return call.run(call.inputs)
-        elif structural:
-            return self._expand(call)
-        domain = "" if standard else f" (domain {node.domain})"
-        raise Unsupported(f"is not supported{domain}")
-
-    def _expand(self, call: Call) -> list[Any]:
-        function = _definition(call)
-        given = {name: a.default_value for name, a in call.schema.attributes.items()}
-        given |= {attribute.name: attribute for attribute in call.node.attribute}
-        for node in function.node:
-            node.input[:] = [
-                name
-                if name not in function.input
-                or call.value(list(function.input).index(name)) is not None
-                else ""
-                for name in node.input
-            ]
-            for attribute in [a for a in node.attribute if a.ref_attr_name]:
-                name, value = attribute.name, given[attribute.ref_attr_name]
-                node.attribute.remove(attribute)
-                if value.name:
-                    node.attribute.append(value)
-                    node.attribute[-1].name = name
+        function = definition(call)
         wanted = [name for i, name in enumerate(function.output) if call.wants(i)]
         values = dict(zip(function.input, call.inputs, strict=False))
-        versions = {**call.opsets, **opsets(function)}
-        results = dict(
-            zip(wanted, self._nodes(function.node, wanted, values, versions, True), strict=True)
-        )
-        return [results.get(name) for name in function.output]
-
-
-_SHAPE_ARITHMETIC = frozenset({"ConstantOfShape", "Range"})
-
-
-def _definition(call: Call) -> onnx.FunctionProto:
-    schema: Any = call.schema
-    if not schema.has_context_dependent_function:
-        return onnx.FunctionProto.FromString(schema.function_body.SerializeToString())
-    types = [
-        onnx.TypeProto()
-        if x is None
-        else onnx.helper.make_tensor_type_proto(
-            onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape
-        )
-        for x in call.inputs
-    ]
-    body = schema.get_context_dependent_function(
-        call.node.SerializeToString(), [kind.SerializeToString() for kind in types]
-    )
-    return onnx.FunctionProto.FromString(body)
+        results = self._nodes(function.node, wanted, values, opsets(function), inside=True)
+        return [dict(zip(wanted, results, strict=True)).get(name) for name in function.output]
 
 
 def _invalid(cause: str) -> ModelError:

@@ -73,21 +73,13 @@ class Reference:
     def _session(self) -> _Runner:
         return session(self.model)
 
-    @cached_property
-    def _dtypes(self) -> dict[str, np.dtype[Any]]:
-        kinds = {value.name: value.type.tensor_type.elem_type for value in self.model.graph.input}
-        return {
-            s.name: onnx.helper.tensor_dtype_to_np_dtype(kinds[s.name])
-            for s in self.batching.inputs
-        }
-
     def _run(self, rows: Arrays, chosen: NDArray[Any]) -> list[NDArray[Any]]:
         feeds = {}
         for spec in self.batching.inputs:
             block = np.asarray(rows[spec.name])[chosen].reshape(len(chosen), *spec.shape)
             axis = self.batching.axes[spec.name]
             block = block[0] if axis is None else np.moveaxis(block, 0, axis)
-            feeds[spec.name] = np.array(block, self._dtypes[spec.name], order="C")
+            feeds[spec.name] = np.array(block, self.batching.dtypes[spec.name], order="C")
         try:
             results = self._session([spec.name for spec in self.outputs], feeds)
             return [

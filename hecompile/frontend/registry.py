@@ -75,8 +75,7 @@ class Call:
         types, data = {}, {}
         for name, value in zip(self.node.input, self.inputs, strict=True):
             if isinstance(value, Tensor | np.ndarray):
-                kind = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-                types[name] = onnx.helper.make_tensor_type_proto(kind, value.shape)
+                types[name] = type_of(value)
             if isinstance(value, np.ndarray) and value.size <= _MAX_SHAPE_DATA:
                 data[name] = onnx.numpy_helper.from_array(value)
         imports = [onnx.helper.make_opsetid(*pair) for pair in self.opsets.items()]
@@ -111,6 +110,11 @@ class Call:
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(graph, opsets=dict(self.opsets)).run(None, feeds)
         return [x if isinstance(x, list) else np.asarray(x) for x in results]
+
+
+def type_of(value: Value) -> onnx.TypeProto:
+    kind = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+    return onnx.helper.make_tensor_type_proto(kind, value.shape)
 
 
 def _static_type(kind: onnx.TypeProto | None) -> tuple[tuple[int, ...], np.dtype[Any]] | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -82,6 +82,7 @@ class Tensor:
 
 Value = Tensor | NDArray[Any]
 """A constant is a plain array."""
+V = TypeVar("V", Tensor, NDArray[Any])
 
 
 def encrypted(value: Value) -> Tensor:
@@ -132,14 +133,14 @@ def stack(values: Sequence[Value], axis: int) -> Value:
     return move(lambda *ids: [np.stack(np.broadcast_arrays(*ids), axis)], *values)[0]
 
 
-def to_blocks(x: Tensor, axes: Sequence[int]) -> Tensor:
+def to_blocks(x: V, axes: Sequence[int]) -> V:
     """With `axes` joined into one, as the last."""
     last = sorted(axis % x.ndim for axis in axes)
     others = [axis for axis in range(x.ndim) if axis not in last]
     return x.transpose([*others, *last]).reshape([*(x.shape[axis] for axis in others), -1])
 
 
-def from_blocks(blocks: Tensor, shape: Sequence[int], axes: Sequence[int]) -> Tensor:
+def from_blocks(blocks: V, shape: Sequence[int], axes: Sequence[int]) -> V:
     """The inverse of `to_blocks`."""
     last = sorted(axis % len(shape) for axis in axes)
     order = [*(axis for axis in range(len(shape)) if axis not in last), *last]

@@ -49,7 +49,7 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "Relu": lambda x: np.maximum(x, 0),
     "Round": np.rint,
     "Selu": lambda x, alpha, gamma: gamma * _elu(x, alpha),
-    "Sigmoid": lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),
+    "Sigmoid": lambda x: 1 / (1 + np.exp(np.minimum(-x, 700))),
     "Sign": np.sign,
     "Sinh": np.sinh,
     "Softplus": lambda x: np.logaddexp(x, 0),

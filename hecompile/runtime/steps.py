@@ -100,7 +100,7 @@ class Missing:
     columns: Indices
 
     def encode(self, rows: Floats) -> Floats:
-        return np.isnan(rows[:, self.columns]).astype(np.float64)
+        return np.asarray(np.isnan(rows[:, self.columns]), np.float64)
 
     def bounds(self, low: Floats, high: Floats) -> Bounds:
         return _flags(len(self.columns))

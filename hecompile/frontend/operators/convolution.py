@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hecompile.frontend.elements import along
 from hecompile.frontend.limits import MAX_GRAPH_ELEMENTS, Unsupported, check_size
+from hecompile.frontend.operators.movement import cropped
 from hecompile.frontend.pointwise import apply, maximum
 from hecompile.frontend.registry import Call, numbers, operator
 from hecompile.frontend.tensor import Tensor, Value, encrypted, move
@@ -153,10 +154,7 @@ def conv_transpose(call: Call) -> Value:
     def spread_out(ids: Any) -> list[Any]:
         canvas = np.zeros((*ids.shape[:2], *spread), ids.dtype)
         canvas[(..., *(slice(None, None, stride) for stride in window.strides))] = ids
-        kept = (
-            slice(max(-a, 0), n - max(-b, 0)) for (a, b), n in zip(margins, spread, strict=True)
-        )
-        return [canvas[(..., *kept)]]
+        return [cropped(canvas, np.maximum(-margins, 0))]
 
     wide = encrypted(move(spread_out, x)[0])
     pads = tuple((a, b) for a, b in np.maximum(margins, 0).tolist())

@@ -1,5 +1,6 @@
 """Arithmetic, activations, comparisons and casts."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import reduce
@@ -75,7 +76,12 @@ def unary(call: Call) -> Value:
 def arithmetic(call: Call) -> Value:
     if call.get("axis") is not None:
         raise Unsupported("broadcasts as opsets before 7 did")
-    return apply(call.node.op_type, *call.inputs)
+    result = apply(call.node.op_type, *call.inputs).astype(call.inputs[0].dtype)
+    x, other = call.inputs if isinstance(call.inputs[0], Tensor) else call.inputs[::-1]
+    if call.node.op_type == "Add" and isinstance(result, Tensor) and isinstance(other, np.ndarray):
+        # It may be an attention mask, which softmax takes off again.
+        return replace(result, notes={"offset": (result.term, x, other)})
+    return result
 
 
 @operator("Div", "Exact arithmetic; a reciprocal if the divisor is encrypted", folds=False)
@@ -179,22 +185,20 @@ def not_finite(call: Call) -> Value:
 
 @operator("Cast CastLike", "Nothing; a step function from floats to integers", folds=False)
 def cast(call: Call) -> Value:
-    x = call.inputs[0]
+    x: Value = call.inputs[0]
     if call.node.op_type == "Cast":
         dtype = onnx.helper.tensor_dtype_to_np_dtype(call.get("to"))
     else:
         dtype = call.inputs[1].dtype
     if dtype == x.dtype or not isinstance(x, Tensor):
         with np.errstate(all="ignore"):
-            return x.astype(dtype)  # type: ignore[no-any-return]
-    if not all(
-        (t.kind in "biuf" and t.type.__module__ == "numpy") or t.name == "bfloat16"
-        for t in (x.dtype, dtype)
+            return x.astype(dtype)
+    if x.dtype.kind == "O" or not re.fullmatch(
+        r"bool|u?int(8|16|32|64)|b?float(16|32|64)", dtype.name
     ):
         raise Unsupported(f"cannot turn {x.dtype} into {dtype}")
     if dtype.kind == "b":
         return subtract(1.0, apply("Equal", x, 0.0)).astype(dtype)
     if dtype.kind in "iu" and x.dtype.kind not in "biu":
-        # A lookup that follows reads the input itself, which must then hold whole numbers.
-        return replace(encrypted(apply("Trunc", x)), dtype=dtype)
+        return apply("Trunc", x).astype(dtype)
     return x.astype(dtype)

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hecompile.frontend.algebra import dense, look_up, on_client, softmax
+from hecompile.frontend.algebra import dense, look_up, on_client
 from hecompile.frontend.head import missing, one_hot
 from hecompile.frontend.limits import Unsupported
 from hecompile.frontend.pointwise import add, apply, multiply, subtract
 from hecompile.frontend.registry import ML, Call, numbers, operator
+from hecompile.frontend.softmax import softmax
 from hecompile.frontend.tensor import Tensor, Value, concatenate, encrypted
 
 
@@ -56,7 +57,7 @@ def _affine(call: Call, outputs: int) -> Value:
 @operator("LinearRegressor", "A dense layer", ML)
 def linear_regressor(call: Call) -> Value:
     kind, targets = call.get("post_transform"), call.get("targets")
-    # onnxruntime applies only PROBIT to a lone score.
+    # onnxruntime leaves a lone score as it is, unless the transform is PROBIT.
     return post_transform(
         kind if targets > 1 or kind == "PROBIT" else "NONE", _affine(call, targets)
     )
@@ -71,7 +72,8 @@ def linear_classifier(call: Call) -> list[Value]:
     if len(labels) != 2 or kind == "PROBIT":
         raise Unsupported("has one score, which needs two classes and no PROBIT")
     label = label_at(apply("Greater", scores[:, 0], 0.0), labels)
-    return [label, concatenate([subtract(1.0, scores), scores], 1)]
+    second = post_transform(kind, scores) if kind == "LOGISTIC" else scores
+    return [label, concatenate([subtract(1.0, second), second], 1)]
 
 
 @operator("Scaler", "A scale and a bias", ML)

@@ -8,6 +8,7 @@ import numpy as np
 from hecompile.frontend.limits import Unsupported, check_size
 from hecompile.frontend.registry import Call, operator
 from hecompile.frontend.tensor import Tensor, Value, concatenate, move, stack
+from hecompile.runtime.arrays import Indices
 
 MOVED = "Data movement"
 
@@ -58,20 +59,27 @@ def scatter(call: Call) -> list[Value]:
     return run_on_ids(call, [0, 2])
 
 
+def cropped(ids: Indices, margins: Indices) -> Indices:
+    """Less `margins[axis] = (before, after)` on the last axes."""
+    sizes = ids.shape[ids.ndim - len(margins) :]
+    return ids[(..., *(slice(a, max(n - b, 0)) for (a, b), n in zip(margins, sizes, strict=True)))]
+
+
 @operator("Pad", MOVED, folds=False)
 def pad(call: Call) -> list[Value]:
     x, mode = call.inputs[0], call.get("mode")
     axes = np.ravel(call.constant(3, np.arange(x.ndim)))
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[axes] = np.reshape(call.constant(1, call.get("pads")), (2, -1)).T
-    check_size(np.maximum(widths, 0).sum(axis=1) + x.shape)
-    crop = tuple(
-        slice(max(-a, 0), n - max(-b, 0)) for (a, b), n in zip(widths, x.shape, strict=True)
-    )
+    growth = np.maximum(widths, 0)
+    check_size(growth.sum(axis=1) + x.shape)
 
     def padded(ids: Any, filler: Any) -> list[Any]:
-        options = {"constant_values": filler.ravel()[0]} if mode == "constant" else {}
-        return [np.pad(ids[crop], np.maximum(widths, 0), mode, **options)]
+        if mode == "constant":
+            return [
+                cropped(np.pad(ids, growth, constant_values=filler.ravel()[0]), growth - widths)
+            ]
+        return [np.pad(cropped(ids, growth - widths), growth, mode)]
 
     return move(padded, x, call.value(2, np.array(call.get("value", 0), x.dtype)))
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 from numpy.typing import NDArray
@@ -25,19 +24,25 @@ def _spread(call: Call, values: NDArray[Any], x: Value) -> NDArray[Any]:
     if values.size == 1:
         return values.reshape(())
     if block := call.get("block_size"):
-        return np.take(values, np.arange(x.shape[axis]) // block, axis)
+        return numbers(np.take(values, np.arange(x.shape[axis]) // block, axis))
     return along(values, axis, x.ndim)
 
 
-def _quantized(x: Value, scale: NDArray[Any], zero: NDArray[Any], dtype: np.dtype[Any]) -> Value:
-    if "int" not in dtype.name:
+def _limits(dtype: np.dtype[Any]) -> tuple[float, float]:
+    unsigned, integer, bits = dtype.name.partition("int")
+    if not integer:
         raise Unsupported(f"is supported only for integers, not for {dtype}")
+    count = 2.0 ** int(bits)
+    return (0.0, count - 1) if unsigned else (-count / 2, count / 2 - 1)
+
+
+def _quantized(x: Value, scale: NDArray[Any], zero: NDArray[Any], dtype: np.dtype[Any]) -> Value:
+    low, high = _limits(dtype)
     steps = apply("Div", x, scale)
     if isinstance(x, Tensor) and x.notes.get("grid") == (scale.tobytes(), zero.tobytes(), dtype):
         return add(steps, zero).astype(dtype)
-    limits = ml_dtypes.iinfo(dtype)
     rounded = add(apply("Round", steps), zero)
-    return apply("Clip", rounded, float(limits.min), float(limits.max)).astype(dtype)
+    return apply("Clip", rounded, low, high).astype(dtype)
 
 
 @operator("QuantizeLinear", "An elementwise function")
@@ -69,8 +74,8 @@ def dequantize(call: Call) -> Value:
 
 
 def _holds_probabilities(dtype: np.dtype[Any], scale: NDArray[Any], zero: NDArray[Any]) -> bool:
-    limits = ml_dtypes.iinfo(dtype)
-    return bool(np.all((zero == limits.min) & ((limits.max - zero) * scale <= 1.01)))
+    low, high = _limits(dtype)
+    return bool(np.all((zero == low) & ((high - zero) * scale <= 1.01)))
 
 
 @operator("DynamicQuantizeLinear", "Nothing: the values stay unrounded")

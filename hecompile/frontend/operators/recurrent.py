@@ -31,21 +31,20 @@ _PARAMETERS = {
 
 @dataclass(frozen=True)
 class _Cell:
-    """One direction's weights, each with the gates on its first axis."""
+    """One direction's weights, split by gate."""
 
     call: Call
     input_weights: Floats
     state_weights: Floats
-    input_biases: Floats
-    state_biases: Floats
+    biases: Floats  # the input's, then the state's
     peepholes: Floats
     activations: Sequence[_Activation]
 
     def from_input(self, gate: int, x: Value) -> Value:
-        return dense(x, self.input_weights[gate], self.input_biases[gate])
+        return dense(x, self.input_weights[gate], self.biases[0, gate])
 
     def from_state(self, gate: int, h: Value) -> Value:
-        return dense(h, self.state_weights[gate], self.state_biases[gate])
+        return dense(h, self.state_weights[gate], self.biases[1, gate])
 
     def gate(self, gate: int, x: Value, h: Value) -> Value:
         return add(self.from_input(gate, x), self.from_state(gate, h))
@@ -140,7 +139,7 @@ def recurrent(call: Call) -> list[Any]:
             call,
             weights[d].reshape(gates, hidden, -1),
             recurrences[d].reshape(gates, hidden, hidden),
-            *biases[d].reshape(2, gates, hidden),
+            biases[d].reshape(2, gates, hidden),
             peepholes[d].reshape(3, hidden),
             activations[d * len(default) :],
         )

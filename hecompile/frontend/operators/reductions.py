@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from hecompile.frontend.algebra import dense, on_client, reduce, softmax
+from hecompile.frontend.algebra import dense, on_client, reduce
 from hecompile.frontend.limits import check_size
-from hecompile.frontend.pointwise import add, apply, multiply, subtract
+from hecompile.frontend.pointwise import apply, multiply, subtract
 from hecompile.frontend.registry import Call, operator
+from hecompile.frontend.softmax import log_sum_exp, softmax
 from hecompile.frontend.tensor import Tensor, Value, concatenate, encrypted, from_blocks, to_blocks
+from hecompile.runtime.functions import BLOCK_FUNCTIONS
 
 _CLIENT = "Computed by the client, at the end of a model"
 
@@ -24,16 +26,11 @@ def _product(blocks: Value) -> Value:
     return blocks[..., 0]
 
 
-def _log_sum_exp(blocks: Tensor) -> Value:
-    mean = reduce("Mean", blocks)
-    return add(apply("Log", _sum(apply("Exp", subtract(blocks, mean[..., None])))), mean)
-
-
 REDUCTIONS: Mapping[str, Callable[[Tensor], Value]] = {
     "L1": lambda x: _sum(apply("Abs", x)),
     "L2": lambda x: apply("Sqrt", _sum(multiply(x, x))),
     "LogSum": lambda x: apply("Log", _sum(x)),
-    "LogSumExp": _log_sum_exp,
+    "LogSumExp": log_sum_exp,
     "Max": lambda x: reduce("Max", x),
     "Mean": lambda x: reduce("Mean", x),
     "Min": lambda x: reduce("Min", x),
@@ -70,15 +67,17 @@ def cumulative_sum(call: Call) -> Value:
     return from_blocks(encrypted(sums), x.shape, axes)
 
 
-@operator("LogSoftmax Softmax", "The client's, at the end of a model; else functions and products")
-@operator("Hardmax", _CLIENT)
+@operator("LogSoftmax Softmax", "The client's at the end; else functions and products", folds=False)
+@operator("Hardmax", _CLIENT, folds=False)
 def normalized_scores(call: Call) -> Value:
-    x, axis, name = call.tensor(), call.get("axis"), call.node.op_type
+    x, axis, name = call.inputs[0], call.get("axis"), call.node.op_type
     axes = [axis] if call.opset >= 13 else list(range(x.ndim))[axis:]
-    blocks = to_blocks(x, axes)
+    if isinstance(x, np.ndarray):  # ONNX's reference knows only the newer meaning of `axis`.
+        result = BLOCK_FUNCTIONS[name](to_blocks(x, axes)).astype(x.dtype)
+        return from_blocks(np.asarray(result), x.shape, axes)
     if name == "Hardmax":
-        return from_blocks(on_client(name, blocks, x.dtype), x.shape, axes)
-    return from_blocks(softmax(blocks, logarithm=name == "LogSoftmax"), x.shape, axes)
+        return from_blocks(on_client(name, to_blocks(x, axes), x.dtype), x.shape, axes)
+    return softmax(x, axes, logarithm=name == "LogSoftmax")
 
 
 @operator("ArgMax ArgMin", _CLIENT)

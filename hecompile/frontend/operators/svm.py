@@ -58,6 +58,8 @@ def svm_regressor(call: Call) -> Value:
 def svm_classifier(call: Call) -> list[Value]:
     labels, kind = class_labels(call), call.get("post_transform")
     if not sum(call.get("vectors_per_class", [])):
+        if len(labels) < 3:
+            raise Unsupported("has two classes and no support vectors; use LinearClassifier")
         scores = as_scores(_without_vectors(call))
         return [best_label(scores, labels), post_transform(kind, scores)]
 
