@@ -1,6 +1,7 @@
 """The four steps, for a client and a server that share only files."""
 
 import json
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -84,6 +85,8 @@ def run(
 ) -> None:
     """Compute the model on a request, without seeing its rows."""
     options.check_destination(output, requests)
+    if cluster:
+        logging.disable()  # Dask logs a traceback for each lost connection; we explain it once.
     with showing_progress():
         parts = [hecompile.Request.load(request) for request in requests]
         server = hecompile.Server.load(program, key, device.value, threads, cluster)

@@ -49,8 +49,12 @@ class Cluster:
         self._job = secrets.token_hex(8)
         with self._explaining():
             self._dask = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-            weakref.finalize(self, _disconnect, self._dask, self._job)
-            self._prepare_workers()
+            disconnect = weakref.finalize(self, _disconnect, self._dask, self._job)
+            try:
+                self._prepare_workers()
+            except BaseException:
+                disconnect()
+                raise
 
     def answer(self, chunks: Iterator[Request]) -> Iterator[Arrays]:
         """In order, with only enough chunks under way to keep every worker busy."""

@@ -1,0 +1,171 @@
+"""Measure a deployment on this machine: HTTP, long inputs and a Dask cluster, all on loopback.
+
+    python benchmarks/deployment.py overhead|clients|rows|cluster [--model MODEL.onnx]
+
+The model must take MNIST images. Every answer is checked against onnxruntime.
+"""
+
+import argparse
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import hecompile
+from hecompile.frontend import import_model
+from hecompile.runtime.progress import listening
+
+EXAMPLE = Path(__file__).parents[1] / "examples/cryptonets"
+COMMAND = [sys.executable, "-m", "hecompile"]
+
+
+class Bench:
+    def __init__(self, model, folder, batch_size):
+        self.folder = folder
+        self.images = np.load(EXAMPLE / "mnist_test.npz")["x"] / np.float32(255)
+        calibration = np.load(EXAMPLE / "mnist_train.npz")["x"][:2000] / np.float32(255)
+        self.program = hecompile.compile(model, calibration=calibration, batch_size=batch_size)
+        self.program.save(folder)
+        rows = {self.program.interface.inputs[0].name: self.images}
+        (self.expected,) = import_model(model).reference(rows).values()
+
+    def require_right(self, outputs, indices):
+        error = np.abs(outputs - self.expected[indices]).max() / np.abs(self.expected).max()
+        if not error < 2e-3:
+            raise SystemExit(f"wrong answers: off by {error:.1e} of the largest output")
+
+    @contextmanager
+    def serving(self, *options):
+        command = [*COMMAND, "serve", self.folder / "server.hec", "--port", "0", *options]
+        with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                yield process.stderr.readline().split()[-1], process
+            finally:
+                process.terminate()
+
+
+def seconds(action, *arguments):
+    started = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - started
+
+
+def overhead(bench):
+    """One row through `server.run` and through HTTP, turn about, on one thread."""
+    with bench.serving("--threads", "1") as (url, _), hecompile.Connection(url) as connection:
+        local = bench.program.server(connection.client.evaluation_key, threads=1)
+        request = connection.client.encrypt(bench.images[:1])
+        bench.require_right(connection.client.decrypt(connection.run(request)), [0])
+        pairs = [(seconds(local.run, request), seconds(connection.run, request)) for _ in range(60)]
+    direct, remote = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
+    return {"request_bytes": request.nbytes, "run_ms": direct, "http_ms": remote}
+
+
+def clients(bench):
+    """Eight clients with their own keys send 1,000 rows to a server with room for four."""
+    import httpx
+
+    resident = []
+
+    def ask(first):
+        with hecompile.Connection(url) as connection:
+            for index in range(first, 1000, 8):
+                bench.require_right(connection.predict(bench.images[index]), [index])
+                resident.append(process.memory_info().rss / 1e6)
+
+    with bench.serving("--max-queue", "3") as (url, process), ThreadPoolExecutor(8) as pool:
+        list(pool.map(ask, range(8)))
+        metrics = httpx.get(f"{url}/metrics", trust_env=False).text.splitlines()
+    return {
+        "right_answers": len(resident),
+        "server_mb_by_fifth": [round(max(part)) for part in np.array_split(resident, 5)],
+        "counts": [line for line in metrics if line.startswith("hecompile_") and "_total" in line],
+    }
+
+
+def rows(bench):
+    """The three commands on one chunk, five chunks and 100,000 rows."""
+
+    def measured(line):
+        started, peak = time.perf_counter(), 0
+        process = psutil.Popen([*COMMAND, *line.split()], cwd=bench.folder)
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.01)
+        if process.returncode:
+            raise SystemExit(f"failed: {line}")
+        return {"seconds": round(time.perf_counter() - started, 1), "peak_mb": round(peak / 1e6)}
+
+    measured("keygen client.hec -o keys")
+    figures, chunk = {}, bench.program.half.client_scheme.rows_per_chunk
+    for count in (chunk, 5 * chunk, 100_000):
+        indices = np.arange(count) % len(bench.images)
+        np.save(bench.folder / "x.npy", bench.images[indices])
+        figures[count] = {
+            "encrypt": measured("encrypt client.hec x.npy --key keys/secret.key -o request"),
+            "run": measured("run server.hec request --key keys/evaluation.key -o response"),
+            "decrypt": measured("decrypt client.hec response --key keys/secret.key -o y.npy"),
+            "request_mb": round((bench.folder / "request").stat().st_size / 1e6),
+        }
+        bench.require_right(np.load(bench.folder / "y.npy"), indices)
+    return figures
+
+
+def cluster(bench):
+    """A warm request on one and on two one-thread workers, then with one killed on the way."""
+    from distributed import Client, LocalCluster
+
+    client = bench.program.client()
+    chunks = int(np.clip(5 / bench.program.report.estimated_seconds, 8, 200))
+    indices = np.arange(chunks * bench.program.half.client_scheme.rows_per_chunk)
+    indices %= len(bench.images)
+    request = client.encrypt(bench.images[indices])
+    first = next(request.split())
+    figures = {"chunks": chunks, "chunk_bytes": first.nbytes}
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=1, threads_per_worker=1, **local) as dask, Client(dask) as control:
+        for workers in (1, 2):
+            dask.scale(workers)
+            control.wait_for_workers(workers)
+            server = bench.program.server(client.evaluation_key, cluster=dask.scheduler_address)
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(server.run, [first] * 2 * workers))
+            figures[f"seconds_on_{workers}"] = seconds(server.run, request)
+
+        victim = min(control.run(os.getpid).values())
+
+        def kill(label, done, total):
+            if (label, done) == ("Running", chunks // 3):
+                os.kill(victim, signal.SIGKILL)
+
+        with listening(kill):
+            response = server.run(request)
+    bench.require_right(client.decrypt(response), indices)
+    return figures | {"speedup": figures["seconds_on_1"] / figures["seconds_on_2"]}
+
+
+def main():
+    tasks = {task.__name__: task for task in (overhead, clients, rows, cluster)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=tasks)
+    parser.add_argument("--model", type=Path, default=EXAMPLE / "cryptonets.onnx")
+    parser.add_argument("--batch-size", type=int, help="4096 for `rows`, and otherwise 1")
+    options = parser.parse_args()
+    batch_size = options.batch_size or (4096 if options.task == "rows" else 1)
+    with tempfile.TemporaryDirectory() as folder:
+        figures = tasks[options.task](Bench(options.model, Path(folder), batch_size))
+    print(json.dumps(figures, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""A real Dask cluster on loopback, whose workers are processes."""
+
+import os
+import signal
+
+import distributed
+import pytest
+
+import hecompile
+from hecompile.runtime import cluster as cluster_module
+from hecompile.runtime.progress import listening
+from tests.support import deployed
+from tests.support.deployed import assert_right
+
+LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+
+@pytest.fixture(scope="module")
+def dask():
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **LOCAL) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture(scope="module")
+def client():
+    return deployed.program().client()
+
+
+def server_on(dask, key):
+    return deployed.program().server(key, cluster=dask.scheduler.address)
+
+
+def test_workers_get_the_program_and_the_key_once(dask, client):
+    x, labels = deployed.chunks_of_rows(7), []
+    request = client.encrypt(x)
+    with listening(lambda label, *_: labels.append(label)):
+        server = server_on(dask, client.evaluation_key)
+        responses = [server.run(request), server.run(request)]
+    assert sum(label.startswith("Sending") for label in labels) == 1
+    assert_right(client.decrypt(responses[0]), x)
+    local = deployed.program().server(client.evaluation_key).run(request)
+    assert responses[1].to_bytes() == local.to_bytes()
+
+    del server
+    assert not any(dask.run(lambda: len(cluster_module._servers)).values())
+
+
+def test_a_workers_error_comes_back_as_ours(dask, client):
+    request = client.encrypt(deployed.rows(1))
+    with pytest.raises(hecompile.FileError):
+        server_on(dask, client.evaluation_key).run(hecompile.Request(request.header, [{}]))
+
+
+def test_killing_a_worker_mid_run_loses_no_row(dask, client):
+    x, victims = deployed.chunks_of_rows(20), list(dask.run(os.getpid).values())
+    request, server = client.encrypt(x), server_on(dask, client.evaluation_key)
+
+    def kill(label, done, total):
+        if label == "Running" and done in (2, 9):  # In the end, neither first worker is left.
+            os.kill(victims.pop(), signal.SIGKILL)
+
+    with listening(kill):
+        response = server.run(request)
+    assert not victims
+    assert_right(client.decrypt(response), x)
+
+
+def test_a_cluster_without_workers_or_scheduler_is_explained(client, monkeypatch):
+    monkeypatch.setattr(cluster_module, "_SECONDS_WITHOUT_WORKERS", 0)
+    with distributed.LocalCluster(n_workers=0, **LOCAL) as empty:
+        address = empty.scheduler_address
+        with pytest.raises(hecompile.ServiceError, match="dask worker"):
+            deployed.program().server(client.evaluation_key, cluster=address)
+    monkeypatch.setattr(cluster_module, "_CONNECT_SECONDS", 0.2)
+    with pytest.raises(hecompile.ServiceError, match="dask scheduler"):
+        deployed.program().server(client.evaluation_key, cluster=address)

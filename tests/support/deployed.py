@@ -1,0 +1,64 @@
+"""Small compiled programs for the tests of files, commands, HTTP and the cluster."""
+
+import sys
+from functools import cache
+
+import numpy as np
+import onnxruntime
+
+import hecompile
+from tests.support.frontend import model
+
+COMMAND = [sys.executable, "-m", "hecompile"]
+WIDTH = 6
+
+
+@cache
+def square_network():
+    text = "(float[n,6] x) => (float[n,3] y) { h = Gemm(x, a, b) s = Mul(h, h) y = MatMul(s, c) }"
+    return model(text, a=(WIDTH, 8), b=(8,), c=(8, 3))
+
+
+@cache
+def program(batch_size=4):
+    return hecompile.compile(square_network(), input_range=(-1, 1), batch_size=batch_size)
+
+
+@cache
+def two_owners():
+    text = (
+        "(float[n,2] age, float[n,2] pay) => (float[n,2] y) { s = Add(age, pay) y = Mul(s, pay) }"
+    )
+    return hecompile.compile(model(text), input_range=(-1, 1), batch_size=4, task="regression")
+
+
+def rows(count, width=WIDTH, seed=0):
+    return np.random.default_rng(seed).uniform(-1, 1, (count, width)).astype(np.float32)
+
+
+def chunks_of_rows(chunks):
+    """Rows that fill all but the last of that many chunks of `program()`."""
+    return rows((chunks - 1) * program().half.client_scheme.rows_per_chunk + 1)
+
+
+@cache
+def _session():
+    return onnxruntime.InferenceSession(square_network().SerializeToString())
+
+
+def assert_right(outputs, inputs):
+    (expected,) = _session().run(None, {"x": inputs})
+    assert outputs.shape == expected.shape
+    np.testing.assert_allclose(outputs, expected, rtol=0, atol=0.02)
+
+
+def unguarded(source):
+    """The same circuit with no range check, so that rows can diverge under real encryption."""
+    from hecompile.runtime.halves import Contract, ServerHalf
+    from hecompile.runtime.rows import Range
+
+    half, anything = source.half, Range(np.array([-np.inf]), np.array([np.inf]))
+    ranges = dict.fromkeys(half.contract.ranges, anything)
+    contract = Contract(half.contract.backend, source.interface, ranges)
+    rebuilt = ServerHalf.build(contract, half._record(2), half._record(4))
+    return hecompile.Program(rebuilt.with_report(source.report))
