@@ -1,6 +1,10 @@
-"""Builds the graph for one row, from selections of the elements of its nodes."""
+"""Builds the graph for one row, from selections of the elements of its nodes.
+
+A layer that reads a concatenation is split over its pieces, which saves the level of joining them.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -10,7 +14,7 @@ from scipy import sparse
 from hecompile.frontend.elements import Elements, Lane, Part
 from hecompile.frontend.limits import MAX_GRAPH_ELEMENTS, MAX_NODES, TooLarge, check_size
 from hecompile.frontend.tail import Tail
-from hecompile.ir.factors import Dense, Factor, Gather
+from hecompile.ir.factors import Convolution, Dense, Factor, Gather
 from hecompile.ir.graph import Add, Input, Linear, Node
 from hecompile.runtime.arrays import Floats, Indices
 from hecompile.runtime.steps import HeadStep
@@ -90,12 +94,28 @@ class Circuit:
         parts, constants = self.elements.split(blocks)
         if len(blocks) > 1 or len(parts) == 1:
             return self.linear(blocks, [Dense(weight, len(blocks))], bias, shape)
-        # Each piece of a concatenation takes its own columns, which saves the level of joining.
         terms = [
             (part.name, (*_selection(part.indices, part.size), Dense(weight[:, part.at])))
             for part in parts
         ]
         return self._sum(terms, bias.ravel() + weight @ constants, shape)
+
+    def convolution(
+        self, elements: Indices, factor: Convolution, after: Sequence[Factor], bias: Floats
+    ) -> str:
+        """`factor` and then `after` applied to a selection, plus `bias`."""
+        parts, constants = self.elements.split(elements)
+        pixels = prod(factor.input_shape[1:])
+        channels = [np.unique(part.at // pixels) for part in parts]
+        apart = all(len(own) * pixels == len(p.at) for own, p in zip(channels, parts, strict=True))
+        if len(parts) == 1 or factor.groups > 1 or constants.any() or not apart:
+            return self.linear(elements, [factor, *after], bias, factor.output_shape)
+        terms = []
+        for own, part in zip(channels, parts, strict=True):
+            shape = (len(own), *factor.input_shape[1:])
+            piece = replace(factor, weight=factor.weight[:, own], input_shape=shape)
+            terms.append((part.name, (*_selection(part.indices, part.size), piece, *after)))
+        return self._sum(terms, bias, factor.output_shape)
 
     def weighted_sum(self, blocks: Indices, weights: Floats, shape: Shape) -> str:
         """The sum of each of `blocks[count, width]` times its `weights`."""

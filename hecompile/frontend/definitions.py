@@ -24,7 +24,7 @@ def definition(call: Call) -> onnx.FunctionProto:
     function = onnx.FunctionProto()
     if schema.has_context_dependent_function:
         types = [(onnx.TypeProto() if x is None else type_of(x)) for x in call.inputs]
-        node, *kinds = (message.SerializeToString() for message in (call.node, *types))
+        node, kinds = call.node.SerializeToString(), [kind.SerializeToString() for kind in types]
         function.ParseFromString(schema.get_context_dependent_function(node, kinds))
     else:
         function.CopyFrom(schema.function_body)

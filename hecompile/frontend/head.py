@@ -27,11 +27,12 @@ def is_input(x: Tensor) -> bool:
 
 def one_hot(x: Tensor, values: NDArray[Any], strict: bool) -> Tensor:
     """`x[..., None] == values`."""
+    cast = x.dtype.name if x.dtype == np.float32 else "float64"
     # Keras takes ids as floats and casts them.
     if x.term and x.term.label == "Trunc" and isinstance(uncast := x.term.operands[0], Term):
-        x = replace(x, term=uncast, clear=None)
-    numbers = np.asarray(values, np.float64)
-    return _encoded(x, "one_hot", len(values), partial(OneHot, values=numbers, strict=strict))
+        x, cast = replace(x, term=uncast, clear=None), "int64"
+    step = partial(OneHot, values=np.asarray(values, np.float64), strict=strict, cast=cast)
+    return _encoded(x, "one_hot", len(values), step)
 
 
 def missing(x: Tensor) -> Tensor:

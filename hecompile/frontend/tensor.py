@@ -133,15 +133,18 @@ def stack(values: Sequence[Value], axis: int) -> Value:
     return move(lambda *ids: [np.stack(np.broadcast_arrays(*ids), axis)], *values)[0]
 
 
+def _ending_with(axes: Sequence[int], rank: int) -> list[int]:
+    last = sorted(axis % rank for axis in axes)
+    return [*(axis for axis in range(rank) if axis not in last), *last]
+
+
 def to_blocks(x: V, axes: Sequence[int]) -> V:
     """With `axes` joined into one, as the last."""
-    last = sorted(axis % x.ndim for axis in axes)
-    others = [axis for axis in range(x.ndim) if axis not in last]
-    return x.transpose([*others, *last]).reshape([*(x.shape[axis] for axis in others), -1])
+    moved = x.transpose(_ending_with(axes, x.ndim))
+    return moved.reshape([*moved.shape[: x.ndim - len(axes)], -1])
 
 
 def from_blocks(blocks: V, shape: Sequence[int], axes: Sequence[int]) -> V:
     """The inverse of `to_blocks`."""
-    last = sorted(axis % len(shape) for axis in axes)
-    order = [*(axis for axis in range(len(shape)) if axis not in last), *last]
+    order = _ending_with(axes, len(shape))
     return blocks.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())

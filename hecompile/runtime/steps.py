@@ -74,18 +74,21 @@ class OneHot:
     values: Floats
     strict: bool
     """Whether a row that holds any other value is refused."""
+    cast: str = "float64"
+    """The type in which the model compares."""
 
     def encode(self, rows: Floats) -> Floats:
-        flags = rows[:, self.columns, None] == self.values
-        unknown = np.flatnonzero(~flags.any(axis=2).all(axis=1))
+        with np.errstate(invalid="ignore"):
+            flags = rows[:, self.columns, None].astype(self.cast) == self.values
+        unknown = np.argwhere(~flags.any(axis=2))
         if self.strict and len(unknown):
-            found = np.setdiff1d(rows[unknown[0], self.columns], self.values)[0]
+            found = rows[unknown[0, 0], self.columns[unknown[0, 1]]]
             raise InputError(
                 f"input {self.source!r} holds {found:g}, which is none of the model's "
                 f"{len(self.values)} ids from {self.values.min():g} to {self.values.max():g}; "
                 "map unknown tokens to a known id"
             )
-        return flags.reshape(len(rows), len(self.columns) * len(self.values)).astype(np.float64)
+        return _flat(flags)
 
     def bounds(self, low: Floats, high: Floats) -> Bounds:
         return _flags(len(self.columns) * len(self.values))
@@ -100,7 +103,7 @@ class Missing:
     columns: Indices
 
     def encode(self, rows: Floats) -> Floats:
-        return np.asarray(np.isnan(rows[:, self.columns]), np.float64)
+        return _flat(np.isnan(rows[:, self.columns]))
 
     def bounds(self, low: Floats, high: Floats) -> Bounds:
         return _flags(len(self.columns))
@@ -127,12 +130,14 @@ class Compare:
         cells = np.clip(np.floor((values - self.start) / self.step), 0, self.base**self.digits - 1)
         places = float(self.base) ** np.arange(self.digits)[::-1]
         flags = (cells[..., None] // places % self.base)[..., None] < np.arange(1, self.base + 1)
-        return flags.reshape(len(rows), len(self.columns) * self.digits * self.base).astype(
-            np.float64
-        )
+        return _flat(flags)
 
     def bounds(self, low: Floats, high: Floats) -> Bounds:
         return _flags(len(self.columns) * self.digits * self.base)
+
+
+def _flat(flags: NDArray[Any]) -> Floats:
+    return flags.reshape(len(flags), prod(flags.shape[1:])).astype(np.float64)
 
 
 def _flags(count: int) -> Bounds:
@@ -153,7 +158,7 @@ class Select:
 
     def apply(self, *sources: Floats) -> Floats:
         literals = np.broadcast_to(self.literals, (len(sources[0]), len(self.literals)))
-        return np.concatenate([*sources, literals], axis=1)[:, self.indices]
+        return np.asarray(np.concatenate([*sources, literals], axis=1)[:, self.indices])
 
 
 @dataclass(frozen=True, eq=False)
@@ -261,7 +266,7 @@ class Interface:
             ) from error
 
     def _typed(self, spec: ModelOutput, flat: Floats, diverged: NDArray[Any]) -> NDArray[Any]:
-        value = np.where(diverged[:, None], np.nan, flat).reshape(len(flat), *spec.shape)
+        value: Floats = np.where(diverged[:, None], np.nan, flat).reshape(len(flat), *spec.shape)
         kind = np.dtype(spec.dtype).kind
         if kind == "O":
             codes = np.nan_to_num(value, nan=-1).astype(np.int64)

@@ -14,7 +14,7 @@ from hecompile.frontend.operators.movement import cropped
 from hecompile.frontend.pointwise import apply, maximum
 from hecompile.frontend.registry import Call, numbers, operator
 from hecompile.frontend.tensor import Tensor, Value, encrypted, move
-from hecompile.ir.factors import Convolution, Factor, Gather
+from hecompile.ir.factors import Convolution, Gather
 
 _LINEAR = "A convolution"
 _Pads = tuple[tuple[int, int], ...]
@@ -113,11 +113,9 @@ def convolve(
     # Several images in one row, such as the frames of a clip, become more groups.
     factor = window.convolution(np.concatenate([weight] * lane.count), groups * lane.count)
     block = (len(weight), *factor.output_shape[1:])
-    factors: list[Factor] = [factor]
-    if scale is not None:
-        factors.append(Gather.scale(np.tile(scale.ravel(), len(factor.weight))))
+    after = [] if scale is None else [Gather.scale(np.tile(scale.ravel(), len(factor.weight)))]
     offsets = np.broadcast_to(along(numbers(bias), 0, len(block)), (lane.count, *block))
-    node = circuit.linear(lane.elements[0], factors, offsets, factor.output_shape)
+    node = circuit.convolution(lane.elements[0], factor, after, offsets)
     return Tensor.of(circuit, circuit.ids(node, lane, block), x.dtype)
 
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from hecompile.frontend.algebra import dense, look_up
 from hecompile.frontend.head import one_hot
 from hecompile.frontend.limits import Unsupported
-from hecompile.frontend.pointwise import add, multiply
+from hecompile.frontend.pointwise import add, apply, multiply
 from hecompile.frontend.registry import ML, Call, operator
-from hecompile.frontend.tensor import Tensor, Value, move
+from hecompile.frontend.tensor import Tensor, Value, encrypted, move
 
 _LABELS = "A lookup by the client, on the model's final label"
 
@@ -29,6 +29,10 @@ def _take(data: Value, indices: Value, axis: int) -> Value:
     rank = indices.ndim
     order = [*range(rank, rank + axis), *range(rank), *range(rank + axis, rank + data.ndim - 1)]
     return rows.reshape((*indices.shape, *table.shape[:-1])).transpose(order).astype(data.dtype)
+
+
+def _whole(x: Tensor) -> Tensor:
+    return encrypted(apply("Trunc", x)) if x.dtype.kind == "f" else x
 
 
 def _are_labels(table: NDArray[Any]) -> bool:
@@ -53,7 +57,7 @@ def extract_features(call: Call) -> Value:
 def one_hot_axis(call: Call) -> Value:
     depth, (off, on) = int(call.constant(1).item()), call.constant(2)
     call.check_output_sizes()
-    flags = one_hot(call.tensor(), np.arange(depth), strict=True)
+    flags = one_hot(_whole(call.tensor()), np.arange(depth), strict=True)
     order = list(range(flags.ndim - 1))
     order.insert(call.get("axis") % flags.ndim, flags.ndim - 1)
     return (
@@ -65,7 +69,7 @@ def one_hot_axis(call: Call) -> Value:
 def one_hot_categories(call: Call) -> Value:
     if not (categories := call.get("cats_int64s")):
         raise Unsupported("has categories that are text; number them before the model")
-    return one_hot(call.tensor(), np.array(categories), strict=not call.get("zeros"))
+    return one_hot(_whole(call.tensor()), np.array(categories), strict=not call.get("zeros"))
 
 
 def _mapped(x: Tensor, keys: NDArray[Any], labels: NDArray[Any], default: Any) -> Value:

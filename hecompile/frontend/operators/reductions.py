@@ -45,7 +45,7 @@ REDUCTIONS: Mapping[str, Callable[[Tensor], Value]] = {
 @operator("ReduceMax ReduceMin", "A maximum")
 def reduction(call: Call) -> Value:
     x = call.tensor()
-    axes = [int(axis) % x.ndim for axis in np.ravel(call.constant(1, call.get("axes", [])))]
+    axes = list({int(axis) % x.ndim for axis in np.ravel(call.constant(1, call.get("axes", [])))})
     if not axes and not call.get("noop_with_empty_axes"):
         axes = list(range(x.ndim))
     result = REDUCTIONS[call.node.op_type.removeprefix("Reduce")](to_blocks(x, axes))
