@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import assert_never
 
 import numpy as np
-from numpy.polynomial import chebyshev
 
 from hecompile.ir.graph import (
     Add,
@@ -17,6 +16,7 @@ from hecompile.ir.graph import (
     Node,
     Polynomial,
 )
+from hecompile.ir.series import clenshaw
 from hecompile.runtime.arrays import Floats, Values
 
 _BLOCK_ELEMENTS = 1 << 21
@@ -37,7 +37,8 @@ def apply(node: Node, *sources: Floats) -> Floats:
         case Multiply():
             return x * sources[1]
         case Polynomial():
-            return np.asarray(chebyshev.chebval(x, node.coefficients[node.channel].T, tensor=False))
+            terms = node.coefficients.T.take(node.channel, axis=1)
+            return np.asarray(clenshaw(np.ascontiguousarray(x), terms))
         case Function():
             return node.function(x)
         case Maximum():

@@ -37,7 +37,7 @@ class Rates:
     def __init__(self, ring: Ring) -> None:
         self.ring, self._n = ring, ring.degree
         self._transform = self._n * (log2(self._n) * _TRANSFORM_LAYER + _PASS / 2)
-        self.digits = cache(lambda limbs, special: len(ring.digits(limbs, special)))
+        self.digits = cache(lambda *sizes: len(ring.digits(*sizes)))
 
     def divide(self, parts: int, dropped: int, kept: int) -> float:
         products = kept * self._n * _PRODUCT * (dropped + 2 if dropped > 1 else 1)
@@ -45,14 +45,14 @@ class Rates:
             parts * ((dropped + kept) * self._transform + products) + 2 * _LAUNCH if dropped else 0
         )
 
-    def decompose(self, limbs: int, special: int) -> float:
-        digits = self.digits(limbs, special)
+    def decompose(self, limbs: int, special: int, slack: int = 0) -> float:
+        digits = self.digits(limbs, special, slack)
         size, foreign = limbs / digits, digits * (limbs + special) - limbs
         products = foreign * self._n * _PRODUCT * (size + 2 if size > 1 else 1)
         return (limbs + foreign) * self._transform + products + 2 * _LAUNCH
 
-    def switch(self, limbs: int, special: int) -> float:
-        each = self.digits(limbs, special) * (_PRODUCT + _STREAM / 2) + 2 * _PASS
+    def switch(self, limbs: int, special: int, slack: int = 0) -> float:
+        each = self.digits(limbs, special, slack) * (_PRODUCT + _STREAM / 2) + 2 * _PASS
         return 2 * (limbs + special) * self._n * each + _LAUNCH
 
     def giant(self, limbs: int, special: int) -> float:
@@ -62,8 +62,9 @@ class Rates:
             + self.switch(limbs, special)
         )
 
-    def rescale(self, parts: int, limbs: int, kept: int, special: int) -> float:
-        relinearize = self.decompose(limbs, special) + self.switch(limbs, special) if special else 0
+    def rescale(self, parts: int, limbs: int, kept: int, special: int, slack: int = 0) -> float:
+        sizes = (limbs, special, slack)
+        relinearize = self.decompose(*sizes) + self.switch(*sizes) if special else 0
         return relinearize + self.divide(parts, limbs - kept + special, kept)
 
     def products(self, count: int, outputs: int, parts: int, limbs: int, length: int) -> float:
@@ -89,8 +90,10 @@ class Rates:
             1, self._n, self.ring.basis(limbs)
         )
 
-    def key_bytes(self, limbs: int, special: int) -> int:
-        return packed_bytes(self.digits(limbs, special), self._n, self.ring.basis(limbs, special))
+    def key_bytes(self, limbs: int, special: int, slack: int = 0) -> int:
+        return packed_bytes(
+            self.digits(limbs, special, slack), self._n, self.ring.basis(limbs, special)
+        )
 
     def stack_bytes(self, count: int, parts: int, limbs: int) -> int:
         return 8 * count * parts * limbs * self._n
@@ -132,17 +135,23 @@ def _price(rates: Rates, block: c.Block, step: c.Instruction, refresh: Price) ->
             return Price(shape.count * rates.unpack(shape.limbs))
         case c.MatrixProduct():
             entries = len(step.matrix.weights)
-            seconds = rates.integer_products(entries, shape.count, shape.parts, shape.limbs)
+            sample = step.matrix.weights[:: entries // 1000 + 1]
+            # Each time that a sum would outgrow float64, it is reduced and stored.
+            reductions = (
+                entries * abs(sample).sum() / max(len(sample), 1) * max(rates.ring.primes) / 2**53
+            )
+            sums = shape.count + int(reductions)
+            seconds = rates.integer_products(entries, sums, shape.parts, shape.limbs)
             return Price(seconds, 16 * entries)
         case c.Diagonals():
             return price_diagonals(rates, step, (source.count for source in shapes), block.rows)
         case c.Multiply():
             return Price(shape.count * rates.tensor(shape.limbs) + _LAUNCH)
         case c.Rescale():
-            sizes = (shape.parts, shapes[0].limbs, shape.limbs, step.special)
+            sizes = (shape.parts, shapes[0].limbs, shape.limbs, step.special, step.slack)
             return Price(shape.count * rates.rescale(*sizes))
         case c.Raise():
-            switch = rates.rescale(2, shape.limbs, shape.limbs, step.special)
+            switch = rates.rescale(2, shape.limbs, shape.limbs, step.special, step.slack)
             return Price(switch + rates.divide(2, 1, shape.limbs))
         case c.Bootstrap():
             return Price(shape.count * refresh.seconds, 0, refresh.scratch_bytes)

@@ -18,6 +18,7 @@ from hecompile.backends.ckks.stages import widest_prime
 from hecompile.runtime.ckks import circuit as c
 from hecompile.runtime.ckks.ring import MAX_TERMS
 
+_SLACK_STEP = 8
 _SPECIAL_COUNTS = (1, 2, 3, 5, 8)  # few, so that layers can share their keys
 
 
@@ -63,11 +64,12 @@ class Emitter:
     def _special_counts(self, limbs: int) -> list[int]:
         most = len(self._ladder.ring.special)
         counts = [count for count in _SPECIAL_COUNTS if count < most] + [most]
-        return [n for n in counts if limbs / MAX_TERMS <= self._rates.digits(limbs, n) <= MAX_TERMS]
+        return [n for n in counts if self._rates.digits(limbs, n) <= MAX_TERMS]
 
-    def best_special(self, limbs: int) -> int:
+    def best_special(self, limbs: int, slack: int = 0) -> int:
         return min(
-            self._special_counts(limbs), key=lambda n: self._rates.rescale(2, limbs, limbs, n)
+            self._special_counts(limbs),
+            key=lambda n: self._rates.rescale(2, limbs, limbs, n, slack),
         )
 
     def receive(self, operation: Operation, name: str, layout: Layout, level: int) -> None:
@@ -77,8 +79,17 @@ class Emitter:
 
     def _rescale(self, index: int, result: c.Shape) -> int:
         shape = self._shape(index)
-        special = self.best_special(shape.limbs) if shape.parts == 3 else 0
-        return self.add(c.Rescale(index, special, result=result))
+        if shape.parts == 2:
+            return self.add(c.Rescale(index, 0, 0, result=result))
+        # Coarse, so that levels share a key.
+        slack = (
+            max(0, int(log2(shape.scale / result.scale)) - _SLACK_STEP // 2)
+            // _SLACK_STEP
+            * _SLACK_STEP
+        )
+        return self.add(
+            c.Rescale(index, self.best_special(shape.limbs, slack), slack, result=result)
+        )
 
     def linear(self, index: int) -> int:
         """In two parts. Relinearizing waits for this, as a layer in between may have shrunk it."""
@@ -149,7 +160,10 @@ class Emitter:
         if scale < available and scale < 2**least:
             return None
         matrix = weights.matrix
-        integers = matrix.data if self._sketch else np.rint(matrix.data * scale).astype(np.int32)
+        if self._sketch:
+            integers = np.broadcast_to(weights.magnitudes[0] * scale, matrix.nnz)
+        else:
+            integers = np.rint(matrix.data * scale).astype(np.int32)
         arrays = (
             matrix.indptr.astype(np.int64),
             matrix.indices.astype(np.int32, copy=False),

@@ -22,7 +22,7 @@ from hecompile.runtime.progress import announce
 from hecompile.runtime.records import store
 
 _GROWTHS = (np.inf, 1.5)  # fuse every chain of linear maps, or split those that would swell
-_SIGMAS = 2.0  # on the worst sample row, whose gain is itself well above the usual
+_SIGMAS = 1.3  # on the worst sample row, whose gain is itself well above the usual
 _FAR = 8  # an output this many times the largest in calibration has diverged
 _SPARE_BITS = 2  # beyond the bound that decryption refuses
 _SAMPLE_ELEMENTS = 1 << 25
@@ -57,13 +57,13 @@ class Study:
             name: np.broadcast_to(np.maximum(-low, high), graph.nodes[name].size)
             for name, (low, high) in bounds.items()
         }
-        self.allowances = {name: target.precision * self._reference(name) for name in outputs}
+        self.allowances = {name: target.precision * self._largest(name) for name in outputs}
 
-    def _reference(self, name: str) -> float:
-        """The largest output, unless that is a freak, or comes from rows that were made up."""
-        peaks = self.peaks[name]
-        typical = 4 * np.median(peaks) if self.target.calibrated else np.quantile(peaks, 0.3) / 2
-        return float(min(peaks.max(), typical) or peaks.max() or 1)
+    def _largest(self, name: str) -> Floats:
+        """For each row, the largest output to expect in a batch that holds it."""
+        peaks, batch = self.peaks[name], self.target.batch_size if self.target.calibrated else 1
+        others = min(np.quantile(peaks, batch / (batch + 1)), 4 * np.median(peaks))
+        return np.maximum(peaks, others or peaks.max() or 1)
 
     def limits(self) -> dict[str, float]:
         limits = {name: _FAR * float(peaks.max() or 1) for name, peaks in self.peaks.items()}
@@ -72,7 +72,7 @@ class Study:
             return limits
         proven = interval_bounds(self.graph, self.target.bounds)
         for name, node in self.graph.outputs.items():
-            bound = 1.01 * float(np.abs(proven[node]).max()) + self.allowances[name]
+            bound = 1.01 * float(np.abs(proven[node]).max()) + self.allowances[name].max()
             limits[name] = min(bound, 2**6 * limits[name])
         return limits
 
@@ -87,7 +87,9 @@ class Study:
 
     def hardest(self, count: int) -> np.ndarray:
         """Half the rows with the largest outputs, and half as they come."""
-        hardness = np.max([peaks / self.allowances[n] for n, peaks in self.peaks.items()], axis=0)
+        hardness = np.max(
+            [peaks / self.allowances[n].min() for n, peaks in self.peaks.items()], axis=0
+        )
         return np.union1d(
             np.argsort(-hardness)[: count // 2], np.arange(min(count // 2, len(hardness)))
         )
@@ -98,7 +100,7 @@ class Study:
         rows = self.hardest(int(np.clip(_SAMPLE_ELEMENTS // slots, 32, 1024)))
         simulated = simulate(estimate.circuit, _some(self.rows, rows))
         errors = [
-            np.abs(simulated[n] - self.outputs[n][rows]).max() / a
+            np.max(np.abs(simulated[n] - self.outputs[n][rows]) / a[rows, None])
             for n, a in self.allowances.items()
         ]
         return float(np.nan_to_num(np.max(errors), nan=2.0**4))
@@ -117,8 +119,8 @@ def searches(study: Study) -> list[Search]:
     for growth in {sum(len(maps.split(c, g)) for c in chains): g for g in _GROWTHS[::-1]}.values():
         network = translate(graph, study.sizes, growth)
         elements = sum(operation.size for operation in network.operations)
-        rows = _some(study.rows, study.hardest(int(np.clip(_SAMPLE_ELEMENTS // elements, 8, 128))))
-        gains = sensitivity.gains(network, rows, study.allowances)
+        rows = study.hardest(int(np.clip(_SAMPLE_ELEMENTS // elements, 8, 128)))
+        gains = sensitivity.gains(network, _some(study.rows, rows), _some(study.allowances, rows))
         largest = max(limits[name] / held.unit.min() for name, held in network.outputs.items())
         found.append(Search(brief, network, gains, log2(largest / OVERFLOW) + _SPARE_BITS))
     return found

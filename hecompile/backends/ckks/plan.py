@@ -22,7 +22,7 @@ from hecompile.runtime.ckks import circuit as c
 from hecompile.runtime.ckks.cpu.memory import IDLE_BYTES
 from hecompile.runtime.ckks.wire import packed_bytes
 
-_TILE_BYTES = 4 << 20
+_TILE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,9 @@ class Plan:
 
         chunks = -(-self.brief.batch_size // self.rows)
         request, response = wire_bytes(parameters.inputs), 2 * wire_bytes(parameters.outputs)
-        keys = sum(rates.key_bytes(key.limbs, key.key.special) for key in parameters.keys)
+        keys = sum(
+            rates.key_bytes(key.limbs, key.key.special, key.key.slack) for key in parameters.keys
+        )
         working = whole.scratch_bytes + min(whole.scratch_bytes // 2, IDLE_BYTES)
         weights = whole.weight_bytes + one.weight_bytes
         stored = sum(

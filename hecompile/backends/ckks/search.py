@@ -42,6 +42,8 @@ class Search:
 
     def _needs(self, degree: int, rows: int, deep: bool, margin: float) -> Needs:
         choices, public_key = self._layouts(degree, rows, deep), self._brief.public_key
+        # Noise in a packed row's few slots does not even out, and its bits cost less.
+        margin += 1.0 * (rows < degree // 2)
         needs = measure_needs(self._stages, self._gains, choices, degree, rows, public_key, margin)
         for index, stage in enumerate(needs.stages):
             stage.limb_seconds /= self._limbs(index, deep)
@@ -57,7 +59,7 @@ class Search:
         widths, slack = {float(MAX_PRIME_BITS), MAX_PRIME_BITS - 3.0}, 12 if is_scalar else -1
         exact = min(stage.widest_prime for stage in needs.stages) - 0.05
         if is_scalar and log2(degree) + 8 < exact < MAX_PRIME_BITS:
-            widths = {float(MAX_PRIME_BITS), exact}
+            widths = {float(MAX_PRIME_BITS), exact, exact - 1.5}
         for widest in sorted(widths):
             drafts = ladder.drafts(needs.stages, degree, widest, self._headroom)
             small = (draft for draft in drafts if draft.bits + 20 < limit)

@@ -1,6 +1,5 @@
 """How much noise at each operation moves the outputs, by one reverse pass over sample rows."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +40,7 @@ def evaluate(network: Network, rows: Values) -> dict[Operation, Floats]:
     return values
 
 
-def gains(network: Network, rows: Values, allowances: Mapping[str, float]) -> dict[Operation, Gain]:
+def gains(network: Network, rows: Values, allowances: Values) -> dict[Operation, Gain]:
     values, random = evaluate(network, rows), np.random.default_rng(0)
     slopes: dict[Operation, Floats] = {}
 

@@ -27,6 +27,12 @@ def plain_length(period: int, rows: int) -> int:
     return 1 if period == 1 else max(2 * period * rows, SHORTEST_TRANSFORM)
 
 
+def scalar_residues(values: Floats, scale: float, primes: Primes, multiplier: int = 1) -> Floats:
+    """`[count, limbs]`. A constant's transform is that constant at every position."""
+    integers = [int(value) * multiplier for value in np.rint(values * scale)]
+    return np.array([[centred(integer, p) for p in primes] for integer in integers], np.float64)
+
+
 class Arithmetic:
     def __init__(self, ring: Ring, device: Device) -> None:
         self.ring, self.device, self.tables = ring, device, Tables(ring, device)
@@ -49,8 +55,7 @@ class Arithmetic:
         count, period = values.shape
         n = plain_length(period, rows)
         if period == 1:
-            integers = [int(value) * multiplier for value in np.rint(values[:, 0] * scale)]
-            residues = np.array([[centred(i, p) for p in primes] for i in integers], np.float64)
+            residues = scalar_residues(values[:, 0], scale, primes, multiplier)
             return self.device.upload(residues.reshape(count, 1, len(primes), 1))
         out = self.device.empty(count, 1, len(primes), n, lasting)
         step = max(1, _ENCODE_BYTES // (8 * n))
@@ -78,10 +83,10 @@ class Arithmetic:
         self.device.convert(out, self._coefficients(x, scaling, source), x, conversion)
         return out
 
-    def decompose(self, part: Stack, special: int) -> Stack:
+    def decompose(self, part: Stack, special: int, slack: int = 0) -> Stack:
         """One part's digits, each extended by `special` primes."""
         limbs = part.shape[2]
-        spans = self.tables.digit_spans(limbs, special)
+        spans = self.tables.digit_spans(limbs, special, slack)
         return self._extend(part, spans, self.ring.basis(limbs, special))
 
     def raise_modulus(self, x: Stack, limbs: int) -> Stack:
@@ -137,5 +142,6 @@ class Arithmetic:
         self, x: Stack, key: Key, samples: Stack, limbs: int, out: Stack | None = None
     ) -> Stack:
         """Switch the last part of `x` into the others, and rescale to `limbs` in one division."""
-        extended = self.switch(self.decompose(x[:, -1:], key.special), key, samples, x[:, :-1])
+        digits = self.decompose(x[:, -1:], key.special, key.slack)
+        extended = self.switch(digits, key, samples, x[:, :-1])
         return self.divide(extended, key.special, limbs, out)

@@ -33,10 +33,11 @@ def _are_starts(starts: NDArray[Any], count: int, total: int) -> bool:
     return is_shaped and bool((np.diff(starts) >= 0).all())
 
 
-def _fits(ring: Ring, limbs: int, special: int) -> bool:
-    if not (1 <= limbs <= len(ring.primes) and 1 <= special <= len(ring.special)):
+def _fits(ring: Ring, sized: c.SizedKey) -> bool:
+    special = sized.key.special
+    if not (1 <= sized.limbs <= len(ring.primes) and 1 <= special <= len(ring.special)):
         return False
-    digits = ring.digits(limbs, special)
+    digits = sized.digits(ring)
     return max(len(digits), special, *(stop - start for start, stop in digits)) <= MAX_TERMS
 
 
@@ -48,7 +49,7 @@ def check_parameters(parameters: c.Parameters) -> None:
     _require(len({sized.key for sized in keys}) == len(keys) <= _MOST_KEYS, "keys")
     _require(ring.special or not parameters.public_key, "public key")
     for sized in keys:
-        _require(_fits(ring, sized.limbs, sized.key.special), "a key's size")
+        _require(_fits(ring, sized), "a key's size")
         if sized.key.purpose == c.TO_SPARSE:
             # Under any larger modulus or smaller ring, this key would give the secret away.
             is_analysed = (ring.degree, parameters.security) == (SPARSE_DEGREE, 128)

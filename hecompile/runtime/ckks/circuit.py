@@ -26,6 +26,7 @@ class Key:
     purpose: str
     special: int
     step: int = 0  # in slots
+    slack: int = 0  # as in `Ring.digits`
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,11 @@ class Rescale(_Unary):
     """Relinearize if `special` is not 0, and divide by the limbs that the result lacks."""
 
     special: int
+    slack: int
+
+    @property
+    def key(self) -> Key:
+        return Key(SQUARE, self.special, slack=self.slack)
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,7 +220,7 @@ class Block:
                     keys += [Key(CONJUGATE, step.special)] * step.conjugate
                     uses += [(key, step.limbs) for key in keys]
                 case Rescale(special=special) if special:
-                    uses.append((Key(SQUARE, special), self.instructions[step.source].result.limbs))
+                    uses.append((step.key, self.instructions[step.source].result.limbs))
                 case Raise():
                     uses.append((Key(TO_SPARSE, 1), 1))
                     uses.append((Key(FROM_SPARSE, step.special), step.result.limbs))
@@ -235,6 +241,12 @@ class Port:
 class SizedKey:
     key: Key
     limbs: int
+
+    def digits(self, ring: Ring) -> list[tuple[int, int]]:
+        return ring.digits(self.limbs, self.key.special, self.key.slack)
+
+    def basis(self, ring: Ring) -> tuple[int, ...]:
+        return ring.basis(self.limbs, self.key.special)
 
 
 def sized_keys(blocks: Sequence[Block], slots: int) -> tuple[SizedKey, ...]:
@@ -265,8 +277,7 @@ class Parameters:
 
     @property
     def expanded_key_bytes(self) -> int:
-        sizes = ((sized.limbs, sized.key.special) for sized in self.keys)
-        limbs = sum(len(self.ring.digits(*size)) * sum(size) for size in sizes)
+        limbs = sum(len(key.digits(self.ring)) * len(key.basis(self.ring)) for key in self.keys)
         return 16 * self.ring.degree * limbs
 
 

@@ -26,7 +26,7 @@ class Basis:
 
     primes: Uploaded  # float64 [limbs]
     ids: Uploaded  # int64 [limbs]: each prime's row of `twiddles`
-    twiddles: Uploaded  # float64 [all primes, forward and inverse, degree]
+    twiddles: Uploaded  # float64 [all primes, forward and inverse, degree], strided as a stack
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +67,11 @@ class Device(Protocol):
 
     def download(self, stack: Stack) -> Floats: ...
 
-    def windows(self, limbs: int, degree: int, tile: int) -> Sequence[Window]:
-        """How to cut up a run of pointwise instructions. Positions are whole tiles."""
+    def windows(self, limbs: int, degree: int, tile: int, width: int) -> Sequence[Window]:
+        """How to cut up a run of pointwise instructions. Positions are whole tiles.
+
+        The run makes `width` values for each position of a limb.
+        """
 
     def each(self, function: Callable[[T], None], items: Sequence[T]) -> None:
         """Call `function` on independent items, perhaps at the same time."""
@@ -134,4 +137,7 @@ class Device(Protocol):
     def prepare_matrix(self, matrix: IntegerMatrix, primes: tuple[int, ...]) -> Uploaded:
         """Each weight times each prime is below 2**51; longer sums are the device's to split."""
 
-    def matrix_product(self, out: Stack, x: Stack, matrix: Uploaded, basis: Basis) -> None: ...
+    def matrix_product(
+        self, out: Stack, x: Stack, matrix: Uploaded, biases: Uploaded | None, basis: Basis
+    ) -> None:
+        """`biases[limbs, count]` are residues, contiguous, to add to the first part."""

@@ -9,7 +9,7 @@ from typing import Any, assert_never
 from hecompile.errors import ResourceError
 from hecompile.runtime.arrays import Arrays
 from hecompile.runtime.ckks import circuit as c
-from hecompile.runtime.ckks.arithmetic import Arithmetic, plain_length
+from hecompile.runtime.ckks.arithmetic import Arithmetic, plain_length, scalar_residues
 from hecompile.runtime.ckks.device import Device, Stack, Window
 from hecompile.runtime.ckks.wire import INPUT, Packed
 from hecompile.runtime.progress import announce
@@ -50,7 +50,14 @@ class Machine:
         self._weights = Cache(room - self.key_room)
         self._uploads: dict[int, Any] = {}
         self.runs = cache(lambda block: block.runs(circuit.parameters.tile < self.ring.degree))
+        self.biases = cache(self._biases)
         self.matrix = cache(partial(device.prepare_matrix, primes=self.ring.primes))
+
+    def _biases(self, step: c.MatrixProduct) -> Any:
+        if not step.bias:
+            return None
+        values, primes = step.bias.values[step.bias.choice, 0], self.ring.basis(step.result.limbs)
+        return self.device.upload(scalar_residues(values, step.result.scale, primes).T.copy())
 
     def uploaded(self, array: Any) -> Any:
         """One of the circuit's own arrays, which live as long as the machine."""
@@ -75,23 +82,38 @@ class Evaluator:
         self._ring, self._expanded = machine.ring, Cache(machine.key_room)
         self._keys = {}
         for index, sized in enumerate(machine.circuit.parameters.keys):
-            sizes, n = (sized.limbs, sized.key.special), self._ring.degree
-            count, primes = len(self._ring.digits(*sizes)), self._ring.basis(*sizes)
+            n, count, primes = (
+                self._ring.degree,
+                len(sized.digits(self._ring)),
+                sized.basis(self._ring),
+            )
             self._keys[sized.key] = Packed.read(key, str(index), count, n, primes, n)
 
     def run(self, inputs: Mapping[str, Arrays]) -> Arrays:
+        received, response = self._read(inputs), dict[str, Any]()
+        with self.machine.lock:
+            for index, packed in enumerate(self._answer(received)):
+                response |= packed.arrays(str(index))
+        return response
+
+    def _read(self, inputs: Mapping[str, Arrays]) -> dict[str, Packed]:
         parameters, n = self.machine.circuit.parameters, self._ring.degree
         received = {}
         for name, port in parameters.inputs.items():
             sizes = (len(port.elements), n, self._ring.basis(port.limbs), parameters.tile)
             received[name] = Packed.read(inputs.get(name, {}), INPUT, *sizes)
-        response: dict[str, Any] = {}
-        with self.machine.lock:
-            results = self.execute(self.machine.circuit.main, received)
-            for index, (name, port) in enumerate(parameters.outputs.items()):
-                result, primes = results[name][:, :, : port.limbs], self._ring.basis(port.limbs)
-                response |= self._device.pack(result, primes).arrays(str(index))
-        return response
+        return received
+
+    def _answer(self, received: Mapping[str, Packed]) -> list[Packed]:
+        return [self._device.pack(*output) for output in self._outputs(received)]
+
+    def _outputs(self, received: Mapping[str, Packed]) -> list[tuple[Stack, tuple[int, ...]]]:
+        """Each output's stack and primes."""
+        results = self.execute(self.machine.circuit.main, received)
+        return [
+            (results[name][:, :, : port.limbs], self._ring.basis(port.limbs))
+            for name, port in self.machine.circuit.parameters.outputs.items()
+        ]
 
     def execute(self, block: c.Block, inputs: Mapping[str, Packed | Stack]) -> dict[str, Stack]:
         values: dict[int, Stack] = {}
@@ -101,8 +123,10 @@ class Evaluator:
                 for index in run.kept:
                     shape = steps[index].result
                     values[index] = self._device.empty(shape.count, shape.parts, shape.limbs, n)
-                limbs = max(steps[index].result.limbs for index in run.steps)
-                windows = self._device.windows(limbs, n, self.machine.circuit.parameters.tile)
+                shapes = [steps[index].result for index in run.steps]
+                limbs, width = max(s.limbs for s in shapes), sum(s.count * s.parts for s in shapes)
+                tile = self.machine.circuit.parameters.tile
+                windows = self._device.windows(limbs, n, tile, width)
                 self._device.each(
                     partial(self._run_window, block, run.steps, inputs, values), windows
                 )
@@ -163,7 +187,7 @@ class Evaluator:
         return result
 
     def _add_bias(self, step: c.Instruction, x: Stack, limbs: range, rows: int) -> None:
-        if step.bias:
+        if step.bias and not isinstance(step, c.MatrixProduct):
             machine, primes = self.machine, self._ring.basis(step.result.limbs)
             plains = machine.plains(step.bias.values, rows, step.result.scale, primes)
             here = slice(limbs.start, limbs.stop)
@@ -188,8 +212,9 @@ class Evaluator:
             case c.Receive():
                 self._device.unpack(out, inputs[step.name], window)
             case c.MatrixProduct():
-                matrix = self.machine.matrix(step.matrix)
-                self._device.matrix_product(out, values[step.source], matrix, basis)
+                matrix, biases = self.machine.matrix(step.matrix), self.machine.biases(step)
+                biases = None if biases is None else biases[limbs.start : limbs.stop]
+                self._device.matrix_product(out, values[step.source], matrix, biases, basis)
             case c.Multiply():
                 left, right = values[step.left], values[step.right]
                 addend = None if step.addend is None else values[step.addend]
@@ -286,7 +311,7 @@ class Evaluator:
         return self._math.switch_last(x, key, self._samples(key), x.shape[2])
 
     def _rescale(self, step: c.Rescale, x: Stack) -> Stack:
-        shape, key = step.result, c.Key(c.SQUARE, step.special)
+        shape, key = step.result, step.key
         out = self._device.empty(shape.count, shape.parts, shape.limbs, self._ring.degree)
         samples = self._samples(key) if step.special else None
 

@@ -172,11 +172,7 @@ class KeyHolder(_Party):
         return secret, np.take(secret, backwards, axis=3)
 
     def _switching_key(self, sized: SizedKey, sparse: Stack) -> Packed:
-        special = sized.key.special
-        primes, digits = (
-            self.ring.basis(sized.limbs, special),
-            self.ring.digits(sized.limbs, special),
-        )
+        primes, digits = sized.basis(self.ring), sized.digits(self.ring)
         old, new = (self._limbs(secret, primes) for secret in self._secrets(sized.key, sparse))
         lift = self.arithmetic.tables.residues(prod(primes[sized.limbs :]), primes)
 

@@ -24,9 +24,12 @@ def switching(degree: int, digits: float) -> float:
     return sqrt(degree / 2 * degree * _ERROR_VARIANCE * _ROUNDING_VARIANCE * digits)
 
 
-def switching_in(ring: Ring, limbs: int, special: int) -> float:
+def switching_in(ring: Ring, limbs: int, special: int, slack: int = 0) -> float:
     modulus = prod(ring.special[:special])
-    sizes = [prod(ring.primes[start:stop]) / modulus for start, stop in ring.digits(limbs, special)]
+    sizes = [
+        prod(ring.primes[start:stop]) / modulus
+        for start, stop in ring.digits(limbs, special, slack)
+    ]
     return switching(ring.degree, sum(size**2 for size in sizes))
 
 

@@ -57,13 +57,16 @@ class Ring:
     def basis(self, limbs: int, special: int = 0) -> tuple[int, ...]:
         return self.primes[:limbs] + self.special[:special]
 
-    def digits(self, limbs: int, special: int) -> list[tuple[int, int]]:
-        """Runs of limbs, each well below the special modulus, or else a single limb."""
+    def digits(self, limbs: int, special: int, slack: int = 0) -> list[tuple[int, int]]:
+        """Runs of limbs, each well below the special modulus, or else a single limb.
+
+        A switch whose noise is about to be divided away can take `slack` more bits in each.
+        """
         starts, room = [], 0.0
         for index, prime in enumerate(self.primes[:limbs]):
             if log2(prime) > room:
                 starts.append(index)
-                room = log2(prod(self.special[:special])) - _DIGIT_MARGIN
+                room = log2(prod(self.special[:special])) - _DIGIT_MARGIN + slack
             room -= log2(prime)
         return list(pairwise([*starts, limbs]))
 

@@ -1,6 +1,8 @@
 """CKKS behind the interface of `hecompile.runtime.scheme`."""
 
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from hecompile.runtime.ckks import keys, randomness
 from hecompile.runtime.ckks.check import check_circuit, check_parameters
 from hecompile.runtime.ckks.circuit import Circuit, Parameters
 from hecompile.runtime.ckks.cpu.device import CpuDevice
+from hecompile.runtime.ckks.cuda.detect import find_cuda
 from hecompile.runtime.ckks.evaluator import Evaluator, Machine
 from hecompile.runtime.ckks.simulator import simulate
 from hecompile.runtime.records import Stored, restore
@@ -51,18 +54,28 @@ class Server:
     def __init__(self, circuit: Circuit) -> None:
         check_circuit(circuit)
         self._circuit, self._lock = circuit, threading.Lock()
-        self._machines: dict[tuple[str, int], Machine] = {}
+        self._evaluators: dict[tuple[str, int], Callable[[Arrays], Evaluator]] = {}
 
     def simulate(self, inputs: Values) -> Values:
         return simulate(self._circuit, inputs)
 
     def evaluator(self, key: Arrays, device: str, threads: int) -> Evaluator:
-        if device != "cpu":
-            raise OptionError(f"unknown device {device!r}")
         with self._lock:
-            if (device, threads) not in self._machines:
-                self._machines[device, threads] = Machine(self._circuit, CpuDevice(threads))
-            return Evaluator(self._machines[device, threads], key)
+            if (device, threads) not in self._evaluators:
+                self._evaluators[device, threads] = _evaluators(self._circuit, device, threads)
+            return self._evaluators[device, threads](key)
+
+
+def _evaluators(circuit: Circuit, device: str, threads: int) -> Callable[[Arrays], Evaluator]:
+    """Makes an evaluator for each key, all on one machine."""
+    if device == "cpu":
+        return partial(Evaluator, Machine(circuit, CpuDevice(threads)))
+    if device != "cuda":
+        raise OptionError(f"unknown device {device!r}")
+    cuda = find_cuda()
+    from hecompile.runtime.ckks.cuda.evaluator import CudaEvaluator, cuda_machine
+
+    return partial(CudaEvaluator, cuda_machine(circuit, cuda, threads))
 
 
 def load_client(stored: Stored) -> Client:

@@ -131,7 +131,7 @@ class _Run:
             case c.Rescale():
                 sizes, before = self._rounding(shape), self._steps[step.source].result
                 if step.special:
-                    size = noise.switching_in(self._ring, before.limbs, step.special)
+                    size = noise.switching_in(self._ring, before.limbs, step.special, step.slack)
                     sizes = np.hypot(sizes, size / before.scale)
                 return self._disturb(values[step.source].copy(), sizes)
             case c.Bootstrap():

@@ -43,7 +43,8 @@ class Tables:
     def __init__(self, ring: Ring, device: Device) -> None:
         self._ring, self._device = ring, device
         self._all = ring.primes + ring.special
-        self._twiddles = device.upload(np.stack([twiddles(ring.degree, p) for p in self._all]))
+        self._twiddles = device.empty(1, len(self._all), 2, ring.degree, lasting=True)[0]
+        self._twiddles[...] = device.upload(np.stack([twiddles(ring.degree, p) for p in self._all]))
         self.basis = cache(self._basis)
         self.residues = cache(self._residues)
         self.indices = cache(self._indices)
@@ -71,8 +72,10 @@ class Tables:
         sources = encoding.automorphism(self._ring.degree, exponent)
         return None if exponent == 1 else self._device.prepare_permutation(sources)
 
-    def _digit_spans(self, limbs: int, special: int) -> tuple[tuple[int, int, int], ...]:
-        return tuple((0, *digit) for digit in self._ring.digits(limbs, special))
+    def _digit_spans(
+        self, limbs: int, special: int, slack: int
+    ) -> tuple[tuple[int, int, int], ...]:
+        return tuple((0, *digit) for digit in self._ring.digits(limbs, special, slack))
 
     def _conversion(
         self,

@@ -72,8 +72,10 @@ def test_matrix_products_are_exact_at_the_largest_weights(is_extreme, density):
     rows = sparse.csr_array(weights * (rng.random(weights.shape) < density))
     matrix = DEVICE.prepare_matrix(IntegerMatrix(rows.indptr, rows.indices, rows.data), RING.primes)
     x, out = extreme_or_random(is_extreme, 300, 2, 16), np.full((13, 2, 5, 16), np.nan)
-    DEVICE.matrix_product(out, x, matrix, BASIS)
+    biases = extreme_or_random(is_extreme, 1, 1, 13)[0, 0]
+    DEVICE.matrix_product(out, x, matrix, biases, BASIS)
     expected = np.tensordot(rows.toarray().astype(object), integers(x), 1)
+    expected[:, 0] += integers(biases).T[:, :, None]
     assert np.array_equal(integers(out), centred(expected, RING.primes))
 
 

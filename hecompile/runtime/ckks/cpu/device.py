@@ -22,7 +22,7 @@ from hecompile.runtime.ckks.wire import Packed, Words
 
 T = TypeVar("T")
 
-_NOTHING = np.empty((0, 0, 0, 0))
+_NOTHING, _NO_BIASES = np.empty((0, 0, 0, 0)), np.empty((0, 0))
 _IDENTITY = (np.empty(0, np.int64), np.empty(0, np.uint16))
 _STREAM_WORDS = 1 << 14  # the key stream is made and reduced while it is in the cache
 
@@ -66,7 +66,7 @@ class CpuDevice:
     def download(self, stack: Stack) -> Floats:
         return np.array(stack)
 
-    def windows(self, limbs: int, degree: int, tile: int) -> Sequence[Window]:
+    def windows(self, limbs: int, degree: int, tile: int, width: int) -> Sequence[Window]:
         starts = range(0, degree, tile)
         return [Window(range(i, i + 1), range(k, k + tile)) for i in range(limbs) for k in starts]
 
@@ -97,9 +97,10 @@ class CpuDevice:
                 block = out[item : item + step, position : position + tile]
                 stream.update_into(_zeros()[: 8 * block.size], space.data.cast("B"))
                 words = space[: block.size]
-                while not packing.reduce_words()(block, words, p, limit):
+                if packing.reduce_words()(block, words, p) >= limit >> 32:
                     for at in np.flatnonzero(words > np.uint64(limit)):
                         words[at] = _fair_word(packed.seed, limb, index + int(at), limit)
+                    packing.reduce_words()(block, words, p)
                 index += block.size
 
     def unpack(self, out: Stack, packed: Packed, window: Window) -> None:
@@ -180,7 +181,10 @@ class CpuDevice:
         self._launch(pointwise.switch, out, *operands, *(permutation or _IDENTITY), basis.primes)
 
     def prepare_matrix(self, matrix: IntegerMatrix, primes: tuple[int, ...]) -> Uploaded:
-        return panels.cut_into_panels(matrix, max(primes))
+        return panels.cut_into_panels(matrix)
 
-    def matrix_product(self, out: Stack, x: Stack, matrix: Uploaded, basis: Basis) -> None:
-        self._launch(panels.product, out, x, basis.primes, *matrix)
+    def matrix_product(
+        self, out: Stack, x: Stack, matrix: Uploaded, biases: Uploaded | None, basis: Basis
+    ) -> None:
+        biases = _NO_BIASES if biases is None else biases
+        self._launch(panels.product, out, x, biases, basis.primes, *matrix)

@@ -1,5 +1,6 @@
 """Memory for stacks. Fresh pages cost more than the arithmetic on them, so buffers are reused."""
 
+import threading
 import weakref
 from collections import defaultdict
 from functools import partial
@@ -9,12 +10,13 @@ import numpy as np
 from hecompile.runtime.arrays import Floats
 
 IDLE_BYTES = 3 << 29
-_LINE = 64
+_LINE, _HUGE_PAGE = 64, 2 << 20
+_SLAB = 4 * _HUGE_PAGE
 
 
-def _aligned(size: int) -> memoryview:
-    space = np.empty(size + _LINE, np.uint8)
-    return space.data[-space.ctypes.data % _LINE :][:size]
+def _aligned(size: int, boundary: int) -> memoryview:
+    space = np.empty(size + boundary, np.uint8)
+    return space.data[-space.ctypes.data % boundary :][:size]
 
 
 def _odd_lines(size: int) -> int:
@@ -25,19 +27,30 @@ def _odd_lines(size: int) -> int:
 class Pool:
     def __init__(self) -> None:
         self._idle: defaultdict[int, list[memoryview]] = defaultdict(list)
+        self._slab, self._lock = memoryview(b""), threading.Lock()
         self._watched: dict[int, weakref.ref[Floats]] = {}
+
+    def _allocate(self, size: int) -> memoryview:
+        """Numpy asks for huge pages only for large arrays, so small ones are cut from a slab."""
+        if size > _SLAB // 4:
+            return _aligned(size, _HUGE_PAGE)
+        with self._lock:
+            if size > len(self._slab):
+                self._slab = _aligned(_SLAB, _HUGE_PAGE)
+            piece, self._slab = self._slab[:size], self._slab[size + -size % _LINE :]
+        return piece
 
     def empty(self, count: int, parts: int, limbs: int, n: int, lasting: bool) -> Floats:
         row = _odd_lines(8 * n)
         strides = (_odd_lines(parts * limbs * row), limbs * row, row, 8)
         shape, size = (count, parts, limbs, n), max(count * strides[0], _LINE)
         if lasting:
-            return np.ndarray(shape, np.float64, _aligned(size), 0, strides)
+            return np.ndarray(shape, np.float64, self._allocate(size), 0, strides)
         size = 1 << (size - 1).bit_length()
         try:
             buffer = self._idle[size].pop()
         except IndexError:
-            buffer = _aligned(size)
+            buffer = self._allocate(size)
         # Views keep alive the first array that was made over a buffer.
         owner = np.frombuffer(buffer, np.float64)
         self._watched[id(buffer)] = weakref.ref(owner, partial(self._recycle, buffer))

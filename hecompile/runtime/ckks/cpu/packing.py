@@ -4,7 +4,20 @@ from typing import Any
 
 from numba import types, uint64
 
-from hecompile.runtime.ckks.cpu.simd import load_one, load_word, row, store_one, store_word
+from hecompile.runtime.ckks.cpu.simd import (
+    VECTOR_BYTES,
+    larger,
+    load_high_halves,
+    load_low_halves,
+    load_one,
+    load_word,
+    row,
+    scratch,
+    splat,
+    store,
+    store_one,
+    store_word,
+)
 from hecompile.runtime.ckks.cpu.team import array, routine
 from hecompile.runtime.ckks.modular import multiply, reduce
 
@@ -48,17 +61,20 @@ def unpack(x: Any, words: Any, tile: int, bits: int, p: int) -> None:
                 source += bits
 
 
-@routine(array(2), _WORDS, types.int64, types.uint64)
-def reduce_words(x: Any, words: Any, prime: int, limit: Any) -> bool:
-    """Reduce 64-bit words modulo `prime`. False if one of them is above `limit`."""
-    p, inverse, n, rejected = float(prime), 1.0 / prime, x.shape[1], 0
+@routine(array(2), _WORDS, types.int64)
+def reduce_words(x: Any, words: Any, prime: int) -> float:
+    """Reduce 64-bit words modulo `prime`, and return the largest of their high halves."""
+    p, inverse, n, largest = float(prime), 1.0 / prime, x.shape[1], splat(0.0)
     shift = reduce(2.0**32, p, inverse)
     for item in range(len(x)):
         target, source = row(x, (item,)), row(words, (item * n,))
-        for k in range(n):
-            word = load_word(source + 8 * k)
-            rejected |= word > limit
-            high, low = float(types.uint32(word >> uint64(32))), float(types.uint32(word))
-            value = multiply(high, shift, p, inverse) + low
-            store_one(target + 8 * k, reduce(value, p, inverse))
-    return not rejected
+        for k in range(0, 8 * n, VECTOR_BYTES):
+            high = load_high_halves(source + k)
+            largest = larger(largest, high)
+            value = multiply(high, shift, p, inverse) + load_low_halves(source + k)
+            store(target + k, reduce(value, p, inverse))
+    space, result = scratch(), 0.0
+    store(space, largest)
+    for k in range(0, VECTOR_BYTES, 8):
+        result = max(result, load_one(space + k))
+    return result

@@ -54,6 +54,16 @@ def _load_plain(address: int, repeat: int) -> Any:
     return _by_twos(address) if repeat == 2 else _by_fours(address)
 
 
+@inlined
+def _square(out: int, out_step: int, x: int, x_step: int, n: int, p: float) -> None:
+    inverse = 1.0 / p
+    for k in range(0, 8 * n, VECTOR_BYTES):
+        x0, x1 = load(x + k), load(x + x_step + k)
+        store(out + k, reduce(multiply(x0, x0, p, inverse), p, inverse))
+        store(out + out_step + k, reduce(multiply(x0 + x0, x1, p, inverse), p, inverse))
+        store(out + 2 * out_step + k, reduce(multiply(x1, x1, p, inverse), p, inverse))
+
+
 @kernel(array(4), array(4), array(4), array(4), types.float64, array(1))
 def tensor(
     board: Any, seen: int, out: Any, left: Any, right: Any, addend: Any, factor: float, primes: Any
@@ -72,6 +82,9 @@ def tensor(
         for item in range(first, min(first + batch, count)):
             at = (item, 0, limb)
             target, a, b, c = row(out, at), row(left, at), row(right, at), row(addend, at)
+            if a == b and factor == 1 and not added_parts:
+                _square(target, step, a, left.strides[1], n, p)
+                continue
             for k in range(0, 8 * n, VECTOR_BYTES):
                 a0, a1 = load(a + k) * factor, load(a + left.strides[1] + k) * factor
                 b0, b1 = load(b + k), load(b + right.strides[1] + k)

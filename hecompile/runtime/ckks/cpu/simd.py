@@ -155,6 +155,28 @@ def gather(builder: Any, base: Any, indices: Any) -> Any:
     return result
 
 
+def _half_loader(shift: int) -> Any:
+    """A load of 32 bits from each of the next `LANES` words."""
+
+    def emit(builder: Any, address: Any) -> Any:
+        kind = ir.VectorType(_INT64, LANES)
+        words = builder.lshr(_read(builder, address, kind), kind([shift] * LANES))
+        # Setting the exponent of 2**52 converts an integer, which AVX2 has no instruction for.
+        halves = builder.and_(words, kind([2**32 - 1] * LANES))
+        offset = builder.bitcast(builder.or_(halves, kind([1075 << 52] * LANES)), _VECTOR)
+        return builder.fsub(offset, _VECTOR([2.0**52] * LANES))
+
+    return _primitive(_vector, types.int64)(emit)
+
+
+load_low_halves, load_high_halves = _half_loader(0), _half_loader(32)
+
+
+@_primitive(_vector, _vector, _vector)
+def larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
 def spread_loader(run: int, stride: int = 1, start: int = 0) -> Any:
     """A load that takes every `stride`-th number from `start`, and repeats each `run` times."""
 

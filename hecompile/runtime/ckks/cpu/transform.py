@@ -107,11 +107,13 @@ def forward(x: int, n: int, table: int, p: float, addend: int, factor: float) ->
         for i in range(start, start + size, 4 * LANES):
             w = _twiddles_of_ones(table, (n + i) >> 2)
             _collect_ones(x + 8 * i, _forward4(_deal_ones(x + 8 * i), w, p, inverse))
-        for k in range(8 * start, 8 * (start + size), VECTOR_BYTES):
-            value = load(x + k)
-            if factor != 0:
-                value = value + multiply(load(addend + k), splat(factor), p, inverse)
-            store(x + k, reduce(value, p, inverse))
+        if factor == 0:
+            for at in range(block, block + 8 * size, VECTOR_BYTES):
+                store(at, reduce(load(at), p, inverse))
+        else:
+            for k in range(8 * start, 8 * (start + size), VECTOR_BYTES):
+                value = load(x + k) + multiply(load(addend + k), factor, p, inverse)
+                store(x + k, reduce(value, p, inverse))
 
 
 @inner
