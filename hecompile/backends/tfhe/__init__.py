@@ -1,0 +1,1 @@
+"""The TFHE back end: quantization after training, and table lookups."""

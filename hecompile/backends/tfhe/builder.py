@@ -1,0 +1,235 @@
+"""Real-valued sums and tables, and the integer circuit that they become.
+
+A table's entries have all the precision they need, so the only errors are the cell that a sum
+falls in and the rounding of weights, which have to be small since they multiply noise.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from hecompile.backends.tfhe.forms import Form, Wire
+from hecompile.ir.factors import Matrix
+from hecompile.passes.ranges import Interval
+from hecompile.runtime.arrays import Floats, Indices
+from hecompile.runtime.tfhe.circuit import (
+    INPUT_BITS,
+    MODULUS,
+    WIDTH,
+    Circuit,
+    Entry,
+    Exit,
+    Lookup,
+    Ports,
+    Sum,
+    Term,
+)
+
+_ALARM_LIFT = 2
+"""In cells, what a guarded table adds to each entry, so that a negated or zero one stands out."""
+_SLACK = 0.01
+
+
+@dataclass(frozen=True)
+class Table:
+    """Arrays are `[cells, size]` or `[size]`."""
+
+    values: Floats
+    guarded: Any = False
+    """The elements that raise the alarm in the upper half, and in cells whose value is NaN."""
+
+
+class Builder:
+    def __init__(self, lookup_bits: int, weight_bits: int) -> None:
+        self.bits, self.cells = lookup_bits, 1 << lookup_bits
+        self.lookups = 0
+        self._cell = 1 << (WIDTH - lookup_bits)
+        self._largest_weight = 1 << weight_bits
+        self._watched = max(1, (2 * self.cells - 3) // (2 * _ALARM_LIFT))
+        """How many guarded elements one lookup can watch without their sum wrapping."""
+        self._entries: dict[Wire, Entry] = {}
+        self._sums: dict[Wire, Form] = {}
+        self._tables: dict[Wire, tuple[Wire, Table | None]] = {}
+        self._order: list[Wire] = []
+        self._exits: list[tuple[Wire, Exit]] = []
+
+    def enter(self, port: Entry, rows: Floats) -> Form:
+        ones = np.ones(len(port.low))
+        samples = np.ascontiguousarray(((rows - port.low) / port.span).T)
+        wire = Wire(ones, samples, 0, ones * 2.0 ** (self.bits - INPUT_BITS))
+        self._entries[wire] = port
+        return Form.of(wire) * port.span + port.low
+
+    def settled_bounds(self, form: Form, step_for: Callable[[Interval], Floats]) -> Interval:
+        """Bounds that still hold once the weights are rounded for the step that they lead to."""
+        low, high = least, most = form.bounds()
+        slack = _SLACK * np.maximum(high - low, 1e-6 * np.maximum(np.abs(high), 1e-12))
+        while True:
+            low, high = np.minimum(low, least - slack), np.maximum(high, most + slack)
+            step = step_for((low, high))
+            least, most = (self._rounded(form * (1 / step))[0] * step).bounds()
+            if (low <= least).all() and (most <= high).all():
+                return low, high
+            slack = slack * np.where((low <= least) & (most <= high), 1, 2)
+
+    def sum(self, cells: Form) -> Wire:
+        """A wire for a form that counts in cells. Only sums and lookups of it may follow."""
+        rounded, units = self._rounded(cells)
+        for source, unit in units.items():
+            source.unit = unit
+        ones = np.ones(cells.size)
+        wire = Wire(ones * np.inf, rounded.samples.T, cells.depth, ones)
+        self._sums[wire] = Form(rounded.terms, rounded.bias)
+        self._order.append(wire)
+        return wire
+
+    def lookup(self, source: Wire, table: Table, samples: Floats) -> Form:
+        """`samples` are the results on the sample rows."""
+        least: Floats = np.nanmin(table.values, axis=0)
+        values = table.values - least
+        span = np.nanmax(values, axis=0)
+        # All the values that one lookup watches have to fit in one cell together.
+        with np.errstate(divide="ignore"):
+            coarsest = np.where(table.guarded, 1 / (self._watched * span), np.inf)
+        shifted = Table(values, np.broadcast_to(table.guarded, span.shape))
+        return Form.of(self._table_wire(source, shifted, span, samples - least, coarsest)) + least
+
+    def all_of(self, total: Form) -> Form:
+        """Whether a whole number from 0 to `cells` is `cells`: the first cell of the upper half."""
+        source, ones = self.sum(total), np.ones(total.size)
+        if any(abs(total.terms[w] - m).max() > 1e-6 for w, m in self._sums[source].terms.items()):
+            raise AssertionError("a sum of bits has been rounded")
+        samples = (self.cells - 0.5 < source.samples.T).astype(np.float64)
+        return Form.of(self._table_wire(source, None, ones, samples, ones * np.inf))
+
+    def leave(self, port: Exit, form: Form) -> None:
+        scale = 2.0 ** (self.bits - port.bits)
+        self._exits.append((self.sum((form * (1 / port.step) - port.first) * scale), port))
+
+    def circuit(self) -> Circuit:
+        number = {wire: at for at, wire in enumerate([*self._entries, *self._order])}
+        for wire in self._tables:
+            wire.unit = np.nan_to_num(wire.unit)
+        steps = [
+            self._sum_step(self._sums[wire], number)
+            if wire in self._sums
+            else _lookup_step(number[self._tables[wire][0]], self._entries_of(wire))
+            for wire in self._order
+        ]
+        results, alarm_bits = [number[wire] for wire, _ in self._exits], 0
+        guarded = {
+            number[wire]: np.flatnonzero(table.guarded)
+            for wire, (_, table) in self._tables.items()
+            if table and table.guarded.any()
+        }
+        if guarded:
+            alarm, alarm_bits = self._alarm(guarded, len(number))
+            steps += alarm
+            results.append(len(self._entries) + len(steps) - 1)
+        exits = tuple(port for _, port in self._exits)
+        ports = Ports(tuple(self._entries.values()), exits, alarm_bits)
+        return Circuit(ports, self.bits, tuple(steps), tuple(results))
+
+    def _table_wire(
+        self, source: Wire, table: Table | None, span: Floats, samples: Floats, coarsest: Floats
+    ) -> Wire:
+        unread = np.full(len(span), np.nan)
+        wire = Wire(span, np.ascontiguousarray(samples.T), source.depth + 1, unread, coarsest)
+        self._tables[wire] = source, table
+        self._order.append(wire)
+        self.lookups += len(span)
+        return wire
+
+    def _rounded(self, form: Form) -> tuple[Form, dict[Wire, Floats]]:
+        """The form with weights that are whole multiples of its wires' units, and those units."""
+        terms, units, bias = {}, {}, form.bias
+        for wire, matrix in form.terms.items():
+            units[wire] = self._unit(wire, matrix)
+            unit, terms[wire] = units[wire][matrix.indices], matrix.copy()
+            terms[wire].data = np.nan_to_num(np.rint(matrix.data / unit) * unit)
+            bias = bias + (matrix - terms[wire]) @ wire.mean
+        return Form(terms, bias), units
+
+    def _unit(self, wire: Wire, matrix: Matrix) -> Floats:
+        if wire.coarsest is None:
+            return wire.unit
+        columns, sizes = matrix.indices, np.abs(matrix.data)
+        largest, smallest = np.zeros(len(wire.span)), np.full(len(wire.span), np.inf)
+        np.maximum.at(largest, columns, sizes)
+        np.minimum.at(smallest, columns, np.where(sizes > 0, sizes, np.inf))
+        is_new = np.isnan(wire.unit)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            # A weight that is alone in its column moves into the table, and leaves a 1.
+            exact = np.where(is_new, smallest, wire.unit)
+            multiples = sizes / exact[columns]
+            misfits = np.abs(multiples - np.rint(multiples)) > 1e-9
+            misfits |= is_new[columns] & (multiples > max(self._largest_weight, self.cells))
+            rounds = np.bincount(columns, misfits, len(largest)) > 0
+            fine = (largest * wire.span).max() / self._largest_weight / wire.span
+            whole = np.where(is_new & rounds, largest, exact)
+            limit = np.fmin(np.where(rounds, fine, np.inf), wire.coarsest)
+            unit = whole / np.maximum(1, np.ceil(whole / limit - 1e-9))
+        return np.where(largest > 0, unit, wire.unit)
+
+    def _lift(self, wire: Wire) -> Indices:
+        """What a wire's integers hold besides its values."""
+        if wire not in self._tables:
+            return np.zeros(len(wire.span), np.int64)
+        table = self._tables[wire][1]
+        return self._integers(-wire.unit / 2 if table is None else table.guarded * _ALARM_LIFT)
+
+    def _entries_of(self, wire: Wire) -> Indices:
+        table, lift = self._tables[wire][1], self._lift(wire)
+        if table is None:
+            return np.tile(lift, (self.cells, 1))
+        entries = self._integers(np.nan_to_num(table.values) * wire.unit) + lift
+        return np.where(np.isnan(table.values), 0, entries)
+
+    def _sum_step(self, form: Form, number: dict[Wire, int]) -> Sum:
+        terms, bias = [], self._integers(form.bias)
+        for wire, matrix in form.terms.items():
+            whole = matrix.sorted_indices()
+            unit = wire.unit[whole.indices]
+            whole.data = np.rint(whole.data / np.where(unit > 0, unit, 1)).astype(np.int64)
+            bias = bias - whole @ self._lift(wire)
+            terms.append(_term(number[wire], whole))
+        used = [term for term in terms if term.weights.any()]
+        return Sum(tuple(used or terms[:1]), bias % MODULUS)
+
+    def _alarm(self, guarded: dict[int, Indices], wire: int) -> tuple[list[Sum | Lookup], int]:
+        """Steps, the first of which makes `wire`, that count the groups in which an alarm stands.
+
+        A group's entries are subtracted from their lifts plus one cell. That leaves cell 0 or 1
+        if all are in order, and each zero or negated entry adds two or four cells.
+        """
+        count = sum(map(len, guarded.values()))
+        group = np.arange(count) // self._watched
+        groups, terms = int(group[-1]) + 1, []
+        bias = self._integers(1.0 + _ALARM_LIFT * np.bincount(group))
+        for source, elements in guarded.items():
+            entries = np.full(len(elements), -1), (group[: len(elements)], elements)
+            terms.append(_term(source, sparse.csr_array(entries, (groups, elements[-1] + 1))))
+            group = group[len(elements) :]
+        bits = (2 * groups).bit_length()
+        calm = (np.arange(self.cells) < 2).astype(np.int64) << (WIDTH - bits)
+        total = _term(wire + 1, sparse.csr_array(np.full((1, groups), -1)))
+        return [
+            Sum(tuple(terms), bias),
+            Lookup(wire, calm[None], np.zeros(groups, np.int64)),
+            Sum((total,), groups * calm[:1]),
+        ], bits
+
+    def _integers(self, cells: Floats) -> Indices:
+        return np.asarray(np.rint(np.fmod(cells, 2 * self.cells) * self._cell).astype(np.int64))
+
+
+def _term(source: int, matrix: Matrix) -> Term:
+    return Term(source, matrix.indptr, matrix.indices, matrix.data.astype(np.int64))
+
+
+def _lookup_step(source: int, entries: Indices) -> Lookup:
+    tables, choice = np.unique(entries.T % MODULUS, axis=0, return_inverse=True)
+    return Lookup(source, tables, choice.ravel())

@@ -1,0 +1,180 @@
+"""From a graph to the cheapest TFHE circuit that meets the tolerance."""
+
+from dataclasses import replace
+
+import psutil
+
+from hecompile.backends.target import Figures, LayerCost, Lowered, Target
+from hecompile.backends.tfhe.quantize import Quantized, is_bit_product, quantize
+from hecompile.backends.tfhe.tables import Widths
+from hecompile.errors import AccuracyError, ModelError, OptionError, ResourceError
+from hecompile.ir.graph import Add, Graph, Input, Linear, Maximum, Node
+from hecompile.passes.accuracy import Accuracy, Judge
+from hecompile.passes.order_pooling import order_pooling
+from hecompile.passes.rewrite import elements, take
+from hecompile.runtime.progress import announce
+from hecompile.runtime.records import store
+from hecompile.runtime.tfhe import native
+from hecompile.runtime.tfhe.circuit import Circuit, Sum
+from hecompile.runtime.tfhe.parameters import Parameters
+from hecompile.runtime.tfhe.scheme import ClientRecord, ServerRecord, memory_bytes
+from hecompile.runtime.tfhe.simulator import simulate
+
+_LOOKUP_COST = {3: 0.7, 4: 1, 5: 2.3, 6: 5.4, 7: 13, 8: 32}
+_EXTRA_LOOKUPS = ((0, 0), (1, 0), (1, 0.25), (1, 0.5), (1, 1), (2, 0), (4, 0))
+"""Coarse lookups, and the share of staggered ones."""
+_EXACT_WEIGHT_BITS = (7, 10, 13)
+_MOST_CAUTION = 8
+_MOST_LOOKUPS = 100_000
+_SAMPLE_ELEMENTS, _FEWEST_ROWS = 1 << 24, 256
+# Measured on one core of an AMD EPYC (Zen 3).
+_SECONDS_PER_OPERATION = 1.85e-10  # as Concrete counts them
+_SECONDS_PER_KEY_BYTE = 1e-9
+_SECONDS_PER_INPUT_BYTE = 3e-9
+
+
+def lower(graph: Graph, target: Target, judge: Judge) -> Lowered:
+    if target.security > native.SECURITY_BITS:
+        raise OptionError(
+            f"Concrete has TFHE parameters for {native.SECURITY_BITS} bits of security, not for "
+            f"{target.security}; use --security {native.SECURITY_BITS} or --backend ckks"
+        )
+    if target.public_key:
+        raise OptionError(
+            "TFHE programs have no public key, so one party encrypts every input; compile with "
+            "--no-public-key if that will do, or with --backend ckks"
+        )
+    native.concrete()
+    maxima = (name for name, node in graph.nodes.items() if isinstance(node, Maximum))
+    graph = order_pooling(graph, dict.fromkeys(maxima, True))
+    _check_size(graph)
+    rows = slice(max(_FEWEST_ROWS, _SAMPLE_ELEMENTS // elements(graph)))
+    target = replace(target, samples=take(target.samples, rows))
+    quantized, compiled = _narrow_weights(graph, target, judge, _search(graph, target, judge))
+
+    circuit = quantized.circuit
+    figures = _figures(quantized, compiled, target.batch_size)
+    allowed = target.memory_bytes or psutil.virtual_memory().total * 2 // 3
+    if figures.estimated_memory_bytes > allowed:
+        raise ResourceError(
+            f"lookups of {circuit.lookup_bits} bits need "
+            f"{figures.estimated_memory_bytes / 1e9:.1f} GB of memory, and {allowed / 1e9:.1f} GB "
+            "are allowed; raise --tolerance, or use --backend ckks"
+        )
+    client = store(ClientRecord(circuit.ports, compiled.description))
+    return Lowered("tfhe", client, store(ServerRecord(circuit, compiled.description)), figures)
+
+
+def _search(graph: Graph, target: Target, judge: Judge) -> Quantized:
+    tried: list[tuple[Accuracy, Widths]] = []
+    caution, useless = 1.0, set()
+    for widths in _candidates(graph):
+        bits, coarse = widths.lookup_bits, widths.coarse_lookups
+        if any((bits, fewer) in useless for fewer in range(coarse)):
+            continue
+        announce(f"Trying lookups of {bits} bits")
+        while True:
+            quantized = quantize(graph, target, replace(widths, caution=caution))
+            accuracy = _measure(quantized, judge)
+            if accuracy.passes:
+                return quantized
+            tried.append((accuracy, widths))
+            if accuracy.diverged * 2000 <= accuracy.rows or caution >= _MOST_CAUTION:
+                break
+            caution *= 1.5
+        if quantized.coarse_lookups < coarse:
+            useless.add((bits, coarse))
+    best, widths = min(tried, key=lambda pair: pair[0].excess)
+    advice = "more calibration rows" if target.calibrated else "--calibration with typical rows"
+    raise AccuracyError(
+        f"no TFHE circuit meets the tolerance of {judge.tolerance:g}: the best, with lookups of "
+        f"{widths.lookup_bits} bits, has {best}. Try {advice}, a larger --tolerance, or "
+        "--backend ckks"
+    )
+
+
+def _narrow_weights(
+    graph: Graph, target: Target, judge: Judge, best: Quantized
+) -> tuple[Quantized, native.Compiled]:
+    """Smaller weights multiply the noise less, which now and then buys cheaper parameters."""
+    announce("Choosing TFHE parameters")
+    widths, compiled = best.widths, native.compile_circuit(best.circuit)
+    for fewer in (1, 2) if best.circuit.lookups else ():
+        narrower = quantize(graph, target, replace(widths, weight_bits=widths.weight_bits - fewer))
+        if not _measure(narrower, judge).passes:
+            break
+        cheaper = native.compile_circuit(narrower.circuit)
+        if cheaper.feedback.complexity < 0.9 * compiled.feedback.complexity:
+            return narrower, cheaper
+    return best, compiled
+
+
+def _measure(quantized: Quantized, judge: Judge) -> Accuracy:
+    return judge.measure(simulate(quantized.circuit, judge.inputs))
+
+
+def _check_size(graph: Graph) -> None:
+    least = sum(
+        node.size * (node.windows.shape[1] - 1 if isinstance(node, Maximum) else 1)
+        for node in graph.nodes.values()
+        if _is_tabulated(node)
+    )
+    if least > _MOST_LOOKUPS:
+        raise ModelError(
+            f"one row would take over {least:,} lookups, and the limit is {_MOST_LOOKUPS:,}; use "
+            "--backend ckks"
+        )
+
+
+def _is_tabulated(node: Node) -> bool:
+    return not (isinstance(node, Input | Linear | Add) or is_bit_product(node))
+
+
+def _candidates(graph: Graph) -> list[Widths]:
+    """From the cheapest up."""
+    if any(map(_is_tabulated, graph.nodes.values())):
+        return sorted(
+            (Widths(bits, bits + 2, *extra) for bits in _LOOKUP_COST for extra in _EXTRA_LOOKUPS),
+            key=lambda w: _LOOKUP_COST[w.lookup_bits] * (1 + w.coarse_lookups + w.staggered),
+        )
+    factors: dict[str, int] = {}
+    for name, node in graph.nodes.items():
+        if is_bit_product(node):
+            factors[name] = sum(factors.get(source, 1) for source in node.sources)
+    bits = min(max((max(factors.values(), default=1) - 1).bit_length(), 2), 4)
+    return [Widths(bits, weight_bits) for weight_bits in _EXACT_WEIGHT_BITS]
+
+
+def _figures(quantized: Quantized, compiled: native.Compiled, rows: int) -> Figures:
+    circuit, parameters = quantized.circuit, Parameters(compiled.description)
+    each = _SECONDS_PER_OPERATION * compiled.feedback.complexity / max(circuit.lookups, 1)
+    seconds = each * circuit.lookups + _other_seconds(circuit, parameters)
+    layers = (
+        LayerCost(name, quantized.depth[name], rows * each * count)
+        for name, count in quantized.lookups.items()
+    )
+    return Figures(
+        depth=quantized.longest_chain,
+        request_bytes=rows * sum(parameters.input_bytes),
+        response_bytes=rows * sum(parameters.output_bytes),
+        evaluation_key_bytes=parameters.key_bytes,
+        estimated_seconds=rows * seconds,
+        estimated_memory_bytes=memory_bytes(circuit, parameters),
+        layers=tuple(layers),
+        parameters={
+            "lookups": circuit.lookups,
+            "lookup_bits": circuit.lookup_bits,
+            "weight_bits": quantized.widths.weight_bits,
+            "failure_probability": compiled.feedback.p_error,
+            **parameters.summary(),
+        },
+    )
+
+
+def _other_seconds(circuit: Circuit, parameters: Parameters) -> float:
+    """Transforming the keys, expanding the inputs, and the sums."""
+    sums = (step for step in circuit.steps if isinstance(step, Sum))
+    products = sum(len(term.weights) for step in sums for term in step.terms)
+    inputs = sum(len(port.low) for port in circuit.ports.entries)
+    ciphertexts = _SECONDS_PER_INPUT_BYTE * (inputs + products / 30) * parameters.ciphertext_bytes
+    return _SECONDS_PER_KEY_BYTE * parameters.expanded_key_bytes + ciphertexts

@@ -1,0 +1,1 @@
+"""TFHE keys, encryption and evaluation, on concrete-python."""
