@@ -125,9 +125,15 @@ class Compare:
     base: int
     digits: int
 
+    def cells(self, values: Floats, at: Indices | slice) -> Floats:
+        """The cell of each value, on the grids of `columns[at]`."""
+        with np.errstate(over="ignore"):
+            rounded = values.astype(np.float32)  # as tree operators see them
+        cells = np.floor((rounded - self.start[at]) / self.step[at])
+        return np.asarray(cells.clip(0, self.base**self.digits - 1))
+
     def encode(self, rows: Floats) -> Floats:
-        values = rows[:, self.columns].astype(np.float32)  # as tree operators see them
-        cells = np.clip(np.floor((values - self.start) / self.step), 0, self.base**self.digits - 1)
+        cells = self.cells(rows[:, self.columns], slice(None))
         places = float(self.base) ** np.arange(self.digits)[::-1]
         flags = (cells[..., None] // places % self.base)[..., None] < np.arange(1, self.base + 1)
         return _flat(flags)

@@ -14,6 +14,7 @@ from hecompile.frontend.operators import (
     resize,
     svm,
 )
+from hecompile.frontend.trees import operators as trees
 
 __all__ = [
     "convolution",
@@ -28,4 +29,5 @@ __all__ = [
     "reductions",
     "resize",
     "svm",
+    "trees",
 ]
