@@ -28,7 +28,7 @@ BASE_BYTES = 200_000_000
 """The interpreter, libraries and kernels."""
 
 # What a second of the client's time and a byte on the wire are worth, in seconds of the server's.
-CLIENT_WEIGHT, REQUEST_BYTE, KEY_BYTE = 0.25, 1e-9, 0.35e-9
+CLIENT_WEIGHT, REQUEST_BYTE, KEY_BYTE = 0.25, 1e-9, 0.3e-9
 
 
 class Rates:
@@ -55,12 +55,9 @@ class Rates:
         each = self.digits(limbs, special, slack) * (_PRODUCT + _STREAM / 2) + 2 * _PASS
         return 2 * (limbs + special) * self._n * each + _LAUNCH
 
-    def giant(self, limbs: int, special: int) -> float:
-        return (
-            self.divide(1, special, limbs)
-            + self.decompose(limbs, special)
-            + self.switch(limbs, special)
-        )
+    def giant(self, limbs: int, special: int, slack: int = 0, keys: int = 1) -> float:
+        hoisted = self.divide(1, special, limbs) + self.decompose(limbs, special, slack)
+        return hoisted + keys * self.switch(limbs, special, slack)
 
     def rescale(self, parts: int, limbs: int, kept: int, special: int, slack: int = 0) -> float:
         sizes = (limbs, special, slack)
@@ -113,8 +110,10 @@ def price_diagonals(rates: Rates, step: c.Diagonals, counts: Iterable[int], rows
     sums = len(step.giants) * shape.count
     seconds = shape.count * rates.divide(shape.parts, limbs - shape.limbs + special, shape.limbs)
     if special:
-        turns = sum(gap != 0 for gap in step.gaps) + len(step.folds) + step.conjugate
-        seconds += shape.count * turns * rates.giant(limbs, special)
+        groups = [1] * sum(map(bool, step.gaps)) + [
+            *map(len, step.keys(rows, rates.ring.slots).folds)
+        ]
+        seconds += shape.count * sum(rates.giant(limbs, special, step.slack, n) for n in groups)
     weights = babies = 0
     for term, count in zip(step.terms, counts, strict=True):
         used, length = limbs, plain_length(term.diagonals.shape[1], rows)

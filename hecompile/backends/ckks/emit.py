@@ -18,7 +18,7 @@ from hecompile.backends.ckks.stages import widest_prime
 from hecompile.runtime.ckks import circuit as c
 from hecompile.runtime.ckks.ring import MAX_TERMS
 
-_SLACK_STEP = 8
+_SLACK_STEP = 6
 _SPECIAL_COUNTS = (1, 2, 3, 5, 8)  # few, so that layers can share their keys
 
 
@@ -27,6 +27,11 @@ class Value:
     index: int
     level: int
     layout: Layout
+
+
+def _slack(divisor: float) -> int:
+    """For keys whose noise is divided by `divisor`. Coarse, so that levels can share a key."""
+    return max(0, int(log2(divisor)) - 2) // _SLACK_STEP * _SLACK_STEP
 
 
 class Emitter:
@@ -81,15 +86,9 @@ class Emitter:
         shape = self._shape(index)
         if shape.parts == 2:
             return self.add(c.Rescale(index, 0, 0, result=result))
-        # Coarse, so that levels share a key.
-        slack = (
-            max(0, int(log2(shape.scale / result.scale)) - _SLACK_STEP // 2)
-            // _SLACK_STEP
-            * _SLACK_STEP
-        )
-        return self.add(
-            c.Rescale(index, self.best_special(shape.limbs, slack), slack, result=result)
-        )
+        slack = _slack(shape.scale / result.scale)
+        special = self.best_special(shape.limbs, slack)
+        return self.add(c.Rescale(index, special, slack, result=result))
 
     def linear(self, index: int) -> int:
         """In two parts. Relinearizing waits for this, as a layer in between may have shrunk it."""
@@ -140,14 +139,21 @@ class Emitter:
         if not (schedule.rotates or folds or conjugate):
             return self.add(step)
         counts = [self._shape(term.source).count for term in terms]
-        keys = len({*step.gaps, *folds, *(baby for term in terms for baby in term.babies)} - {0})
+        turns = (len(step.giants) + conjugate) << len(folds)
+        slack = _slack(working.scale / result.scale / turns**0.5)
 
-        def cost(special: int) -> float:
-            variant = replace(step, special=special)
+        def cost(variant: c.Diagonals) -> float:
+            keys = variant.keys(self._rows, self._ladder.ring.slots).needed
+            size = sum(self._rates.key_bytes(working.limbs, key.special, key.slack) for key in keys)
             seconds = costs.price_diagonals(self._rates, variant, counts, self._rows).seconds
-            return seconds + keys * costs.KEY_BYTE * self._rates.key_bytes(working.limbs, special)
+            return seconds + size * costs.KEY_BYTE
 
-        return self.add(replace(step, special=min(self._special_counts(working.limbs), key=cost)))
+        variants = [
+            replace(step, special=special, slack=slack, paired=paired)
+            for special in self._special_counts(working.limbs)
+            for paired in {False, len(folds) > 1}
+        ]
+        return self.add(min(variants, key=cost))
 
     def _matrix_product(
         self, weights: Map, source: int, working: c.Shape, least: float

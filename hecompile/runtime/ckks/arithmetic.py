@@ -4,6 +4,7 @@ An extended stack has some special limbs after its own, and holds its value time
 Rotations stay extended, so that one division ends a whole linear map.
 """
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -133,10 +134,18 @@ class Arithmetic:
         )
         return out
 
-    def switch_extended(self, x: Stack, key: Key, samples: Stack, after: Stack | None) -> Stack:
-        """Only the second part has to leave the extended basis to be switched."""
-        second = self.divide(x[:, 1:], key.special, x.shape[2] - key.special)
-        return self.switch(self.decompose(second, key.special), key, samples, x[:, :1], after)
+    def add_rotations(
+        self, x: Stack, keys: Sequence[tuple[Key, Stack]], total: Stack | None
+    ) -> Stack:
+        """`total` plus each rotation of `x`, all extended. Only the second part of `x` has to
+        leave the extended basis, and only once."""
+        special, slack = keys[0][0].special, keys[0][0].slack
+        digits = self.decompose(
+            self.divide(x[:, 1:], special, x.shape[2] - special), special, slack
+        )
+        for key, samples in keys:
+            total = self.switch(digits, key, samples, x[:, :1], total)
+        return total
 
     def switch_last(
         self, x: Stack, key: Key, samples: Stack, limbs: int, out: Stack | None = None

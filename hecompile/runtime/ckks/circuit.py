@@ -5,9 +5,9 @@ row `r`. Rotations and periods count features. An instruction names its operands
 position in the list, and reads only as many of their limbs as it works on.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ SQUARE, TO_SPARSE, FROM_SPARSE = "square", "to sparse", "from sparse"
 ROTATE, CONJUGATE = "rotate", "conjugate"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Key:
     """Names a key-switching key."""
 
@@ -117,6 +117,10 @@ class Diagonals(_Instruction):
     conjugate: bool = False
     special: int = 0
     """The special primes of its keys; 0 if it needs none."""
+    slack: int = 0
+    """Of the keys after the products, as in `Ring.digits`."""
+    paired: bool = False
+    """Whether two folds share one decomposition, at the price of a third key."""
 
     @property
     def sources(self) -> tuple[int, ...]:
@@ -126,6 +130,31 @@ class Diagonals(_Instruction):
     def gaps(self) -> list[int]:
         """Horner's rule turns the giants by their differences, so equal gaps share a key."""
         return [after - before for before, after in pairwise((0, *self.giants))]
+
+    def keys(self, rows: int, slots: int) -> "Rotations":
+        def rotations(turns: Iterable[int], slack: int) -> list[Key]:
+            return [Key(ROTATE, self.special, turn * rows % slots, slack) for turn in turns]
+
+        size = 1 + self.paired
+        groups = [self.folds[i : i + size] for i in range(0, len(self.folds), size)]
+        folds = [rotations(dict.fromkeys((*group, sum(group))), self.slack) for group in groups]
+        folds += [[Key(CONJUGATE, self.special, 0, self.slack)]] * self.conjugate
+        babies = [rotations(term.babies, 0) for term in self.terms]
+        return Rotations(babies, rotations(self.gaps, self.slack), folds)
+
+
+@dataclass(frozen=True)
+class Rotations:
+    """The keys of a `Diagonals`. A rotation by 0 is listed, but needs no key."""
+
+    babies: list[list[Key]]
+    gaps: list[Key]
+    folds: list[list[Key]]
+
+    @property
+    def needed(self) -> set[Key]:
+        keys = chain(*self.babies, self.gaps, *self.folds)
+        return {key for key in keys if key.step or key.purpose != ROTATE}
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,12 +242,10 @@ class Block:
         uses = []
         for step in self.instructions:
             match step:
-                case Diagonals():
-                    babies = [baby for term in step.terms for baby in term.babies]
-                    turns = [t * self.rows % slots for t in (*babies, *step.gaps, *step.folds)]
-                    keys = [Key(ROTATE, step.special, turn) for turn in turns if turn]
-                    keys += [Key(CONJUGATE, step.special)] * step.conjugate
-                    uses += [(key, step.limbs) for key in keys]
+                case Diagonals(special=special) if special:
+                    uses += [
+                        (key, step.limbs) for key in sorted(step.keys(self.rows, slots).needed)
+                    ]
                 case Rescale(special=special) if special:
                     uses.append((step.key, self.instructions[step.source].result.limbs))
                 case Raise():

@@ -50,6 +50,7 @@ class Machine:
         self._weights = Cache(room - self.key_room)
         self._uploads: dict[int, Any] = {}
         self.runs = cache(lambda block: block.runs(circuit.parameters.tile < self.ring.degree))
+        self.keys = cache(partial(c.Diagonals.keys, slots=self.ring.slots))
         self.biases = cache(self._biases)
         self.matrix = cache(partial(device.prepare_matrix, primes=self.ring.primes))
 
@@ -80,13 +81,9 @@ class Evaluator:
     def __init__(self, machine: Machine, key: Arrays) -> None:
         self.machine, self._device, self._math = machine, machine.device, machine.arithmetic
         self._ring, self._expanded = machine.ring, Cache(machine.key_room)
-        self._keys = {}
+        self._keys, n = {}, self._ring.degree
         for index, sized in enumerate(machine.circuit.parameters.keys):
-            n, count, primes = (
-                self._ring.degree,
-                len(sized.digits(self._ring)),
-                sized.basis(self._ring),
-            )
+            count, primes = len(sized.digits(self._ring)), sized.basis(self._ring)
             self._keys[sized.key] = Packed.read(key, str(index), count, n, primes, n)
 
     def run(self, inputs: Mapping[str, Arrays]) -> Arrays:
@@ -233,7 +230,8 @@ class Evaluator:
             if term.babies == (0,):
                 primes, lift = extended[: step.limbs], prod(extended[step.limbs :])
             else:
-                source, primes, lift = self._babies(source, term, step.special, rows), extended, 1
+                source = self._babies(source, machine.keys(step, rows).babies[index])
+                primes, lift = extended, 1
             here = slice(limbs.start, limbs.start + source.shape[2])
             if index == 0 and source.shape[2] < out.shape[2]:
                 out[:, :, source.shape[2] :] = 0
@@ -258,18 +256,14 @@ class Evaluator:
 
         return self._expanded.get(key, 16 * count * limbs * n, expand)
 
-    def _rotation(self, turn: int, special: int, rows: int) -> c.Key:
-        return c.Key(c.ROTATE, special, turn * rows % self._ring.slots)
-
     def _in_batches(self, x: Stack, function: Callable[[slice], None]) -> None:
         step = max(1, self._device.batch_bytes // (8 * prod(x.shape[1:])))
         self._device.each(function, [slice(i, i + step) for i in range(0, len(x), step)])
 
-    def _babies(self, x: Stack, term: c.Term, special: int, rows: int) -> Stack:
+    def _babies(self, x: Stack, keys: list[c.Key]) -> Stack:
         """Every rotation of `x`, extended, from one decomposition."""
-        count, _, limbs, n = x.shape
-        out = self._device.empty(len(term.babies) * count, 2, limbs + special, n)
-        keys = [self._rotation(baby, special, rows) for baby in term.babies]
+        (count, _, limbs, n), special = x.shape, keys[0].special
+        out = self._device.empty(len(keys) * count, 2, limbs + special, n)
 
         def rotate(some: slice) -> None:
             digits = self._math.decompose(x[some, 1:], special)
@@ -289,19 +283,19 @@ class Evaluator:
         sums = self._device.empty(giants * count, shape.parts, step.limbs + special, n)
         self._sum_terms(sums, step, values, range(step.limbs), rows)
         out = self._device.empty(count, shape.parts, shape.limbs, n)
-        gaps = [self._rotation(gap, special, rows) for gap in step.gaps]
-        folds = [self._rotation(fold, special, rows) for fold in step.folds]
-        folds += [c.Key(c.CONJUGATE, special)] * step.conjugate
+        keys = self.machine.keys(step, rows)
 
         def finish(some: slice) -> None:
             inner = [sums[giant * count : (giant + 1) * count][some] for giant in range(giants)]
             total = inner.pop()
-            for key in reversed(gaps):
+            for key in reversed(keys.gaps):
                 after = inner.pop() if inner else None
                 if key.step:
-                    total = self._math.switch_extended(total, key, self._samples(key), after)
-            for key in folds:
-                total = self._math.switch_extended(total, key, self._samples(key), total)
+                    total = self._math.add_rotations(total, [(key, self._samples(key))], after)
+            for group in keys.folds:
+                total = self._math.add_rotations(
+                    total, [(k, self._samples(k)) for k in group], total
+                )
             self._math.divide(total, special, shape.limbs, out[some])
 
         self._in_batches(sums[:count], finish)

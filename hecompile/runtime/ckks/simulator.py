@@ -167,7 +167,7 @@ class _Run:
         if step.special or step.limbs > shape.limbs:
             variance += self._rounding(shape) ** 2
         if turns := (len(step.giants) - (0 in step.giants) + 1) * width // shape.period - 1:
-            size = noise.switching_in(self._ring, step.limbs, step.special)
+            size = noise.switching_in(self._ring, step.limbs, step.special, step.slack)
             size = hypot(size, noise.rounding(self._ring.degree)) * sqrt(turns)
             variance += (
                 size / shape.scale / prod(self._ring.primes[shape.limbs : step.limbs])

@@ -147,6 +147,7 @@ def accumulate(
 ) -> None:
     count, (_, parts, limbs, n) = len(out), source.shape
     repeat, tile = n // plains.shape[3], min(n, TILE if len(terms) > 2 * count else 8 * TILE)
+    tile = min(tile, TILE // 2) if len(source) > 32 else tile  # to keep the source in the cache
     job = -1
     while True:
         job = next_job(board, seen, limbs * (n // tile), job)
