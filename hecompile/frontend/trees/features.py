@@ -101,22 +101,28 @@ def _affine(graph: Graph, name: str) -> _Affine | None:
     return dict(forms[name][0]), forms[name][1]
 
 
+def likely_value(threshold: float, offset: float = 0) -> float:
+    """A number with few digits, as data has, if one lies within a rounding error of the threshold.
+
+    `offset` was subtracted in float32 on the way to the threshold.
+    """
+    short = float(f"{threshold:.5g}")
+    is_near = abs(short - threshold) < 2.5e-7 * (abs(threshold) + abs(offset))
+    with np.errstate(over="ignore"):
+        return float(np.float32(short if is_near else threshold))
+
+
 def _unscaled(condition: Condition, scale: float, offset: float) -> Condition:
     """The condition on `scale * x + offset`, as one on `x`."""
     if (scale, offset) == (1, 0):
         return condition
     cuts, centre = [], np.float32(-offset / scale)
     for cut in condition.cuts:
-        # A threshold is often a scaled value of the data, which has few digits. Which side that
-        # value takes depends on how Scaler rounds it.
-        exact = (cut.value - offset) / scale
-        short = float(f"{exact:.5g}")
+        # The value of the data at a threshold stays on the side where Scaler's rounding puts it.
+        x = likely_value((cut.value - offset) / scale, float(centre))
         with np.errstate(over="ignore", invalid="ignore"):
-            x = np.float32(
-                short if abs(short - exact) < 4e-7 * (abs(exact) + abs(centre)) else exact
-            )
-            scaled = float((x - centre) * np.float32(scale))
+            scaled = float((np.float32(x) - centre) * np.float32(scale))
         is_below = scaled <= cut.value if cut.closed else scaled < cut.value
-        cuts.append(Cut(float(x), is_below == (scale > 0)))
+        cuts.append(Cut(x, is_below == (scale > 0)))
     first = condition.first if scale > 0 else condition.last
     return Condition(first, tuple(sorted(cuts)), condition.missing)

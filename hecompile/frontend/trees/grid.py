@@ -6,17 +6,17 @@ to an edge of its cell, and a condition becomes a sum of a few flags, chosen by 
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 import numpy as np
 from scipy import sparse
 
 from hecompile.frontend.trees.conditions import Conditions
-from hecompile.frontend.trees.features import Features, trace
+from hecompile.frontend.trees.features import Features, Reading, likely_value, trace
 from hecompile.ir.factors import Gather, Matrix
 from hecompile.ir.graph import Add, Function, Graph, Input, Linear, Multiply, Node
 from hecompile.passes.rewrite import fresh_name
-from hecompile.runtime.arrays import Floats, Indices
+from hecompile.runtime.arrays import Arrays, Floats, Indices, Values
 from hecompile.runtime.steps import Compare, Copy, HeadStep
 
 if TYPE_CHECKING:
@@ -28,11 +28,15 @@ _MOST_FLAGS = 1 << 14
 """While a batch takes no more flags than this, the number goes as one digit."""
 _MANY_THRESHOLDS = 8
 _UNBOUNDED = 1e30
+_SIDES: Final = ("left", "right")
 
 
-def refinements(imported: "Imported", batch_size: int = 1) -> Iterator[tuple["Imported", str]]:
+def refinements(
+    imported: "Imported", batch_size: int = 1, rows: Arrays | None = None
+) -> Iterator[tuple["Imported", str]]:
     """The model on ever finer grids, each with a description. Without trees, only the model.
 
+    `rows`, by model input, only decide which edge of its cell a threshold moves to.
     Trees that read anything but single, perhaps scaled, inputs keep their comparisons as functions.
     """
     traced = {
@@ -45,18 +49,28 @@ def refinements(imported: "Imported", batch_size: int = 1) -> Iterator[tuple["Im
         yield imported, ""
         return
     columns = sum(len(np.unique(r.columns)) for f in traced.values() for r in f.readings)
+    flat = {
+        spec.name: np.asarray(rows[spec.name] if rows else [], np.float64).reshape(-1, spec.size)
+        for spec in imported.interface.inputs
+    }
     for base, digits in _GRIDS:
         levels = base**digits
         is_short = levels * columns * batch_size <= _MOST_FLAGS
-        rewrite = _Rewrite(imported, traced, *((levels, 1) if is_short else (base, digits)))
+        rewrite = _Rewrite(imported, traced, flat, *((levels, 1) if is_short else (base, digits)))
         yield rewrite.result(), f"{levels:,} levels a feature"
 
 
 class _Rewrite:
     def __init__(
-        self, imported: "Imported", traced: dict[str, Features], base: int, digits: int
+        self,
+        imported: "Imported",
+        traced: dict[str, Features],
+        rows: Values,
+        base: int,
+        digits: int,
     ) -> None:
-        self.imported, self.traced, self.base, self.digits = imported, traced, base, digits
+        self.imported, self.traced, self.rows = imported, traced, rows
+        self.base, self.digits = base, digits
         self.nodes: dict[str, Node] = {}
         self.grids: dict[str, Compare] = {}
         self.origin: tuple[str, ...] = ()
@@ -122,7 +136,7 @@ class _Rewrite:
             present = self._flags(grid, reading.columns, 0, np.full(len(last), self.base))
             direct = sparse.diags_array(last - missing) @ present
 
-            edges = _edges(grid, reading.cut_columns, *conditions.cuts)
+            edges = _edges(grid, reading, self.rows[reading.source])
             distinct, edge = np.unique(
                 np.c_[reading.cut_columns, edges], axis=0, return_inverse=True
             )
@@ -185,20 +199,33 @@ def _span(thresholds: Floats) -> tuple[float, float]:
     if not len(known):
         return -1.0, 1.0
     width = np.ptp(known)
-    if len(known) < _MANY_THRESHOLDS:
-        width = max(width, np.abs(known).max())
+    width = width / 2 if len(known) >= _MANY_THRESHOLDS else max(width, np.abs(known).max())
     # LightGBM writes zero as 1e-35.
     unit = 2.0 ** np.ceil(np.log2(width)) / 2 if width > 1 / _UNBOUNDED else 0.5
     start, end = np.floor(known[0] / unit - 1 / 16), np.ceil(known[-1] / unit + 1 / 16)
     return float(start * unit), float(end * unit)
 
 
-def _edges(grid: Compare, columns: Indices, values: Floats, closed: Floats) -> Indices:
-    """For each cut, the first cell above it. A value equal to a threshold keeps its side."""
-    at, levels = np.searchsorted(grid.columns, columns), grid.base**grid.digits
-    edges = grid.cells(values, at).astype(np.int64) + closed.astype(np.int64)
+def _edges(grid: Compare, reading: Reading, rows: Floats) -> Indices:
+    """For each cut, the first cell above it.
+
+    The cut's own cell goes to the side that most of the `rows` in it are on, and failing that to
+    the side of the threshold itself: for `x <= t` that is often a midpoint which data also hits.
+    """
+    (values, closed), levels = reading.conditions.cuts, grid.base**grid.digits
+    at = np.searchsorted(grid.columns, reading.cut_columns)
+    cells = grid.cells(values, at)
+    votes = closed * (np.array([likely_value(value) for value in values]) <= values) - 0.5
+    order = np.lexsort((closed, values, at))
+    for cuts in np.split(order, np.flatnonzero(np.diff(at[order])) + 1) if len(at) else ():
+        seen = np.sort(rows[:, grid.columns[at[cuts[0]]]].astype(np.float32)).astype(np.float64)
+        seen_cells = grid.cells(seen, at[cuts[:1]])
+        under, up_to = (np.searchsorted(seen, values[cuts], side) for side in _SIDES)
+        first, end = (np.searchsorted(seen_cells, cells[cuts], side) for side in _SIDES)
+        votes[cuts] += 2 * np.where(closed[cuts], up_to, under) - first - end
+    edges = cells.astype(np.int64) + (votes > 0)
     edges = np.where(np.abs(values) < _UNBOUNDED, edges, np.where(values > 0, levels, 0))
     # Cuts within one cell have to stay in order, or an interval between two would count as -1.
-    order, offsets = np.lexsort((closed, values, at)), at * (levels + 1)
+    offsets = at * (levels + 1)
     edges[order] = np.maximum.accumulate((edges + offsets)[order]) - offsets[order]
     return edges
