@@ -28,7 +28,7 @@ BASE_BYTES = 200_000_000
 """The interpreter, libraries and kernels."""
 
 # What a second of the client's time and a byte on the wire are worth, in seconds of the server's.
-CLIENT_WEIGHT, REQUEST_BYTE, KEY_BYTE = 0.25, 1e-9, 0.3e-9
+CLIENT_WEIGHT, REQUEST_BYTE, KEY_BYTE = 0.15, 0.7e-9, 0.35e-9
 
 
 class Rates:
@@ -52,7 +52,7 @@ class Rates:
         return (limbs + foreign) * self._transform + products + 2 * _LAUNCH
 
     def switch(self, limbs: int, special: int, slack: int = 0) -> float:
-        each = self.digits(limbs, special, slack) * (_PRODUCT + _STREAM / 2) + 2 * _PASS
+        each = self.digits(limbs, special, slack) * (_PRODUCT + _STREAM) + _PASS
         return 2 * (limbs + special) * self._n * each + _LAUNCH
 
     def giant(self, limbs: int, special: int, slack: int = 0, keys: int = 1) -> float:

@@ -200,7 +200,11 @@ class Schedule:
         else:
             slots = np.repeat(term.target.slot, np.diff(matrix.indptr)) + giant[membership]
         table = np.zeros((max(1, len(hashes)), term.width), matrix.dtype)
-        table[choice[membership], slots & term.width - 1] = matrix.data
+        places = choice[membership] * term.width + (slots & term.width - 1)
+        # Two entries may share a slot, one in each of its parts.
+        for part in (np.real, np.imag)[: 1 + (table.dtype.kind == "c")]:
+            values = part(matrix.data)
+            part(table.reshape(-1))[places[values != 0]] = values[values != 0]
         return found, choice, table
 
 

@@ -149,9 +149,9 @@ class Emitter:
             return seconds + size * costs.KEY_BYTE
 
         variants = [
-            replace(step, special=special, slack=slack, paired=paired)
+            replace(step, special=special, slack=slack, hoists_folds=hoists)
             for special in self._special_counts(working.limbs)
-            for paired in {False, len(folds) > 1}
+            for hoists in {False, len(folds) > 1}
         ]
         return self.add(min(variants, key=cost))
 
@@ -218,6 +218,7 @@ class Emitter:
             else:
                 sources = [self.linear(source) for source in sources]
                 result = working if operation.products else resting
+                conjugate |= choice.takes_real_part
                 index = self._diagonals(schedule, sources, level, result, folds, conjugate)
         for a, b, factor in operation.products:
             left, right = self._exactly(a, level + 1), self._exactly(b, level + 1)

@@ -40,6 +40,7 @@ class Ladder:
 class PrimePicker:
     def __init__(self, degree: int) -> None:
         self._step, self._taken = 2 * degree, set[int]()
+        self._narrowest = log2(degree) + 7  # below this, primes are too scarce
 
     def _first(self, candidates: Iterator[int]) -> int:
         prime = next(n for n in candidates if n not in self._taken and is_prime(n))
@@ -57,10 +58,10 @@ class PrimePicker:
     def special(self, primes: Sequence[int], limit: int, slack: float) -> tuple[int, ...]:
         """As many as fit in `limit` bits; none if the first would be `slack` bits too small."""
         room = floor(limit - log2(prod(primes)))
-        if room < max(log2(max(primes)) - slack, log2(self._step) + 5):
+        if room < max(log2(max(primes)) - slack, self._narrowest):
             return ()
-        sizes = [MAX_PRIME_BITS] * min(room // MAX_PRIME_BITS, _MOST_SPECIAL) or [room]
-        return tuple(map(self.below, sizes))
+        sizes = [MAX_PRIME_BITS] * (room // MAX_PRIME_BITS) + [room % MAX_PRIME_BITS]
+        return tuple(self.below(bits) for bits in sizes[:_MOST_SPECIAL] if bits >= self._narrowest)
 
 
 @dataclass(frozen=True)

@@ -94,9 +94,21 @@ class Presentation:
     """The input's element behind each of the layout's, or -1."""
     reader: Map | None = None
     """What replaces the only map that reads the input."""
+    paired: bool = False
+    """Whether odd ciphertexts travel as the imaginary parts of even ones."""
+
+    @cached_property
+    def sent(self) -> Layout:
+        return replace(self.layout, ciphertext=self.layout.ciphertext >> self.paired)
 
     def table(self) -> Indices:
-        return np.append(self.elements, -1)[self.layout.elements()]
+        table = np.append(self.elements, -1)[self.layout.elements()]
+        return np.pad(table, ((0, self.paired * len(table) % 2), (0, 0)), constant_values=-1)
+
+    def in_pairs(self, reader: Map) -> "Presentation":
+        """Half the ciphertexts and products, for one conjugation that keeps the real part."""
+        phases = np.where(self.layout.ciphertext % 2, -0.5j, 0.5)
+        return replace(self, reader=(self.reader or reader).scaled(columns=phases), paired=True)
 
 
 def _padded(shape: tuple[int, ...]) -> Indices:
@@ -135,7 +147,7 @@ def _rotations(reader: Map, features: int) -> Iterator[Presentation]:
     rows = np.repeat(np.arange(outputs), np.diff(reader.matrix.indptr))
     offsets = (reader.matrix.indices - rows) % diagonals
     spare = min(features // period, diagonals)
-    for copies in (spare, 2 * spare, 4 * spare):
+    for copies in (spare, 2 * spare, 4 * spare, 8 * spare):
         if 1 < copies <= diagonals:
             step, copy = diagonals // copies, np.arange(copies)[:, None]
             position = (copy * period + (np.arange(size) - copy * step) % period).ravel()

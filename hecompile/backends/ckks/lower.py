@@ -148,7 +148,7 @@ def lower(graph: Graph, target: Target) -> Lowered:
             )
         estimate = plan.build(sketch=False)
         # Other rows than these, and more of them, will stray somewhat further.
-        excess = study.excess(estimate) / 0.7
+        excess = study.excess(estimate) / (0.7 if plan.rows == plan.ladder.ring.slots else 0.5)
         # More bits stop helping once a bootstrap's own noise is the larger part.
         if excess <= 1 or (plan.bootstrapper and excess > previous / 1.5):
             break

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 
 from hecompile.ir.factors import Convolution, Dense, Factor, Gather, Matrix
@@ -27,7 +29,7 @@ class Map:
             return weights
         return cls(Gather.scale(weights).weight, np.arange(len(weights)))
 
-    def scaled(self, rows: Floats | None = None, columns: Floats | None = None) -> "Map":
+    def scaled(self, rows: Floats | None = None, columns: NDArray[Any] | None = None) -> "Map":
         matrix = self.matrix
         data = matrix.data if columns is None else matrix.data * columns[matrix.indices]
         data = data if rows is None else data * np.repeat(rows, np.diff(matrix.indptr))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import networkx as nx
+import numpy as np
 
 from hecompile.backends.ckks import costs, layouts
 from hecompile.backends.ckks.costs import Rates
@@ -25,6 +26,7 @@ class Choice:
     seconds: float
     schedule: Schedule | None = None
     presentation: Presentation | None = None
+    takes_real_part: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,19 +60,24 @@ class _Search:
         first: dict[Operation, Operation] = {}
         self._leader = {o: first.setdefault(families[o], o) for o in network.operations}
 
-    def _reader(self, source: Operation) -> Map | None:
+    def _presentations(self, source: Operation) -> list[Presentation]:
         operations, outputs = self._network.operations, self._network.outputs.values()
-        reads = [weights for o in operations for s, weights in o.terms if s is source]
+        reads = [(o, weights) for o in operations for s, weights in o.terms if s is source]
         others = [*(s for o in operations for s in o.factors), *(h.operation for h in outputs)]
-        is_only = len(reads) == 1 and source not in others
-        return reads[0] if is_only and isinstance(reads[0], Map) else None
+        shape = self._network.shapes[source.node]
+        if len(reads) != 1 or source in others or not isinstance(reader := reads[0][1], Map):
+            return layouts.presentations(shape, None, self._features)
+        found = layouts.presentations(shape, reader, self._features)
+        if len(reads[0][0].terms) == 1 and self._features > 1:
+            found += [p.in_pairs(reader) for p in found if p.layout.count > 1]
+        return found
 
     def _inputs(self, operation: Operation, forced: Layout | None) -> Iterator[Choice]:
-        shape, limbs = self._network.shapes[operation.node], self._limbs[operation]
-        found = layouts.presentations(shape, self._reader(operation), self._features)
-        for presentation in [Presentation(forced, found[0].elements)] if forced else found:
-            each = self._rates.unpack(limbs) + self._rates.request(limbs)
-            yield Choice(presentation.layout, presentation.layout.count * each, None, presentation)
+        limbs = self._limbs[operation]
+        each = self._rates.unpack(limbs) + self._rates.request(limbs)
+        plain = [Presentation(forced, np.arange(operation.size))] if forced else []
+        for presentation in plain or self._presentations(operation):
+            yield Choice(presentation.sent, presentation.sent.count * each, None, presentation)
 
     def _targets(
         self, operation: Operation, sources: tuple[tuple[Layout, Map | None], ...]
@@ -101,10 +108,12 @@ class _Search:
             for (_, weights), (source, reader) in zip(operation.terms, sources, strict=True)
         ]
         schedule = schedule_terms(surveys, rates, limbs, special)
-        turns = len(schedule.giants) - (0 in schedule.giants) + len(schedule.folds)
+        is_complex = any(reader and reader.matrix.dtype.kind == "c" for _, reader in sources)
+        folds = len(schedule.folds) + is_complex
+        turns = len(schedule.giants) - (0 in schedule.giants) + folds
         seconds = target.count * (each + turns * rates.giant(limbs, special))
         key = rates.key_bytes(limbs, special) * costs.KEY_BYTE
-        seconds += key * len(schedule.folds)
+        seconds += key * folds
         for term, babies in zip(surveys, schedule.babies, strict=True):
             used, length = limbs, plain_length(term.plain_period, self._rows)
             if babies != (0,):
@@ -115,7 +124,7 @@ class _Search:
                 seconds += rates.integer_products(term.products, target.count, 2, limbs)
             else:
                 seconds += rates.products(term.products, target.count, 2, used, length)
-        return Choice(target, seconds, schedule)
+        return Choice(target, seconds, schedule, takes_real_part=is_complex)
 
     def _choices(self, operation: Operation, live: Mapping[Operation, Choice]) -> Iterator[Choice]:
         leader = self._leader[operation]
@@ -144,7 +153,9 @@ class _Search:
                     cost = state.cost + choice.seconds
                     if likeness not in states or cost < states[likeness].cost:
                         states[likeness] = _State(cost, live, state, choice)
-            beam = sorted(states.values(), key=lambda state: state.cost)[:_BEAM]
+            beam = sorted(states.values(), key=lambda state: state.cost)
+            # What a presentation saves shows only in the next operation.
+            beam = beam[: _BEAM if operation.sources else 3 * _BEAM]
         choices, best = {}, beam[0]
         for operation in reversed(operations):
             assert best.choice and best.previous

@@ -90,7 +90,9 @@ class Plan:
                 presentation = self.choices[held.operation].presentation
                 assert presentation
                 sizes = (step.result.limbs, step.result.scale)
-                inputs[step.name] = c.Port(presentation.table(), held.unit, *sizes)
+                inputs[step.name] = c.Port(
+                    presentation.table(), held.unit, *sizes, presentation.paired
+                )
         for name, held in self.network.outputs.items():
             shape = main.instructions[main.outputs[name]].result
             elements = self.choices[held.operation].layout.elements()
@@ -124,7 +126,7 @@ class Plan:
         whole, times = costs.price_block(rates, main, parameters.tile, one)
 
         def wire_bytes(ports: Mapping[str, c.Port]) -> int:
-            sizes = ((len(port.elements), ring.basis(port.limbs)) for port in ports.values())
+            sizes = ((port.count, ring.basis(port.limbs)) for port in ports.values())
             return sum(packed_bytes(count, ring.degree, primes) for count, primes in sizes)
 
         chunks = -(-self.brief.batch_size // self.rows)
@@ -153,9 +155,7 @@ class Plan:
         )
         seconds = chunks * (whole.seconds + rates.encode(missing * uses / 8))
         seconds *= 1.5 if cache < parameters.expanded_key_bytes else 1
-        sent = sum(
-            len(port.elements) * rates.request(port.limbs) for port in parameters.inputs.values()
-        )
+        sent = sum(port.count * rates.request(port.limbs) for port in parameters.inputs.values())
         cost = seconds + chunks * (sent + response * costs.REQUEST_BYTE) + keys * costs.KEY_BYTE
         spent = Counter[str]()
         for node, time in zip(emitter.nodes, times, strict=True):

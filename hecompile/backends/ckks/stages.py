@@ -100,14 +100,15 @@ def measure_needs(
         if not (schedule := choice.schedule):
             continue
         repeats = schedule.width // choice.layout.period
-        if schedule.rotates:
+        if schedule.rotates or choice.takes_real_part:
             disturb(operation, rounding)
         for term, (source, weights) in enumerate(operation.terms):
             survey = schedule.surveys[term]
             size = noise.plaintext(survey.plain_period, rows)
             size *= sqrt(survey.products / choice.layout.count * repeats)
             if survey.plain_period > 1:
-                size *= sqrt(source.size / (survey.source.count * survey.source.period))
+                filled = len(survey.source.position) / (survey.source.count * survey.source.period)
+                size *= sqrt(min(filled, 2)) * (1.5 if choice.takes_real_part else 1)
             bits = share + log2(gain.weights[term] * size * schedule.width / survey.width)
             if survey.plain_period == 1 and schedule.width == survey.width:
                 if stages[source] == index - 1 and len(operation.terms) == 1:

@@ -65,8 +65,7 @@ class Arithmetic:
             some = values[first : first + step]
             # Bits beyond float64's own are zeros, which the modular product supplies.
             excess = max(0, int(np.frexp(float(np.abs(some).max()) * scale)[1]) - _EXACT_BITS)
-            slots = np.tile(np.repeat(some, rows, axis=1), n // (2 * period * rows))
-            coefficients = encoding.to_coefficients(slots, scale / 2.0**excess)
+            coefficients = encoding.to_coefficients(some, scale / 2.0**excess, rows, n // 2)
             self.embed(out[first : first + step], coefficients, primes, multiplier << excess)
 
         self.device.each(encode_some, range(0, count, step))

@@ -57,6 +57,7 @@ def check_parameters(parameters: c.Parameters) -> None:
             _require(is_analysed and is_least, "an unsafe bootstrapping key")
     for port in (*parameters.inputs.values(), *parameters.outputs.values()):
         _require(port.elements.ndim == 2 and port.unit.ndim == 1, "a layout")
+        _require(len(port.elements) == port.count << port.paired, "a layout")
         _require(_within(port.elements, np.int64, -1, len(port.unit)), "a layout")
         _require(_divides(port.elements.shape[1] * parameters.rows, ring.slots), "a period")
         _require(1 <= port.limbs <= len(ring.primes) and isfinite(port.scale), "a level")
@@ -174,5 +175,5 @@ def check_circuit(circuit: c.Circuit) -> None:
             given = main.instructions[step.source].result
             _require(all((s.count, s.limbs) == (1, given.limbs) for s in needed), "a bootstrap")
     for port, shape in ports:
-        declared = (*port.elements.shape, port.limbs, 2)
+        declared = (port.count, port.elements.shape[1], port.limbs, 2)
         _require(declared == (shape.count, shape.period, shape.limbs, shape.parts), "a port")

@@ -119,7 +119,7 @@ class Diagonals(_Instruction):
     """The special primes of its keys; 0 if it needs none."""
     slack: int = 0
     """Of the keys after the products, as in `Ring.digits`."""
-    paired: bool = False
+    hoists_folds: bool = False
     """Whether two folds share one decomposition, at the price of a third key."""
 
     @property
@@ -135,7 +135,7 @@ class Diagonals(_Instruction):
         def rotations(turns: Iterable[int], slack: int) -> list[Key]:
             return [Key(ROTATE, self.special, turn * rows % slots, slack) for turn in turns]
 
-        size = 1 + self.paired
+        size = 1 + self.hoists_folds
         groups = [self.folds[i : i + size] for i in range(0, len(self.folds), size)]
         folds = [rotations(dict.fromkeys((*group, sum(group))), self.slack) for group in groups]
         folds += [[Key(CONJUGATE, self.special, 0, self.slack)]] * self.conjugate
@@ -262,6 +262,12 @@ class Port:
     unit: Floats  # [size]
     limbs: int
     scale: float
+    paired: bool = False
+    """Whether every second row of `elements` is the imaginary part of the one before."""
+
+    @property
+    def count(self) -> int:
+        return len(self.elements) >> self.paired
 
 
 @dataclass(frozen=True)

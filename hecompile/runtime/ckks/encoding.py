@@ -39,12 +39,24 @@ def _tables(slots: int) -> tuple[Indices, Indices, NDArray[np.complex128]]:
     return frequencies, np.argsort(frequencies), np.exp(-0.5j * np.pi * np.arange(slots) / slots)
 
 
-def to_coefficients(slots: NDArray[Any], scale: float) -> Floats:
-    """`[count, n]` slots to `[count, 2 n]` coefficients, scaled and rounded."""
-    n = slots.shape[1]
-    _, order, twist = _tables(n)
-    halves = np.fft.fft(np.take(slots, order, axis=1).astype(np.complex128))
-    halves *= twist * (scale / n)
+@cache
+def _features(period: int, rows: int, slots: int) -> Indices:
+    return _tables(slots)[1] // rows % period
+
+
+def to_coefficients(
+    values: NDArray[Any], scale: float, rows: int = 1, slots: int | None = None
+) -> Floats:
+    """`[count, period]` to `[count, 2 * slots]` coefficients, scaled and rounded.
+
+    Each value takes `rows` slots in a row, and the whole repeats to fill `slots`.
+    """
+    period = values.shape[1]
+    slots = slots or period * rows
+    halves = np.fft.fft(
+        np.take(values.astype(np.complex128), _features(period, rows, slots), axis=1)
+    )
+    halves *= _tables(slots)[2] * (scale / slots)
     coefficients = np.concatenate([halves.real, halves.imag], axis=1)
     return np.rint(coefficients, out=coefficients)
 

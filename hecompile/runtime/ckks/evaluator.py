@@ -97,7 +97,7 @@ class Evaluator:
         parameters, n = self.machine.circuit.parameters, self._ring.degree
         received = {}
         for name, port in parameters.inputs.items():
-            sizes = (len(port.elements), n, self._ring.basis(port.limbs), parameters.tile)
+            sizes = (port.count, n, self._ring.basis(port.limbs), parameters.tile)
             received[name] = Packed.read(inputs.get(name, {}), INPUT, *sizes)
         return received
 

@@ -63,7 +63,9 @@ class _Party:
         features = ports.features(self.parameters, name, rows)
 
         def coefficients(some: slice) -> Floats:
-            held = features[port.elements[some]].reshape(some.stop - some.start, -1)
+            planes = port.elements.reshape(port.count, 1 + port.paired, -1)[some]
+            held = features[planes].reshape(*planes.shape[:2], -1)
+            held = held[:, 0] + 1j * held[:, 1] if port.paired else held[:, 0]
             spread = np.zeros((len(held), self.ring.degree))
             spread[:, :: slots // held.shape[1]] = encoding.to_coefficients(held, port.scale)
             return spread
@@ -85,7 +87,7 @@ class PublicEncryptor(_Party):
     def encrypt(self, name: str, rows: Floats) -> Arrays:
         port, n, basis = self.parameters.inputs[name], self.ring.degree, self._public_basis
         primes, message = basis[: port.limbs], self._messages(name, rows)
-        packed = Packed.blank(len(port.elements), n, primes, self.parameters.tile, None)
+        packed = Packed.blank(port.count, n, primes, self.parameters.tile, None)
         for some in self._batches(packed.count):
             count = some.stop - some.start
             masks = self._embedded(randomness.ternary(count * n), basis)
@@ -139,7 +141,7 @@ class KeyHolder(_Party):
         port, message = self.parameters.inputs[name], self._messages(name, rows)
         primes = self.ring.basis(port.limbs)
         return self._samples(
-            len(port.elements),
+            port.count,
             self._secret[:, :, : port.limbs],
             primes,
             self.parameters.tile,

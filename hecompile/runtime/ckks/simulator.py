@@ -90,7 +90,8 @@ class _Run:
         for index, step in enumerate(self._steps):
             values[index] = x = self._apply(step, values)
             if step.bias:
-                x += step.bias.values[step.bias.choice][:, :, None]
+                bias = step.bias.values[step.bias.choice]
+                x += np.tile(bias, step.result.period // bias.shape[1])[:, :, None]
             for source in set(step.sources):
                 if last[source] == index:
                     del values[source]
@@ -149,21 +150,29 @@ class _Run:
         out = np.zeros((shape.count, shape.period, len(self._even)))
         width, variance = shape.period << len(step.folds), 0 * self._even
         for term in step.terms:
-            x, diagonals = values[term.source], term.diagonals.astype(np.float64, copy=False)
+            x, diagonals = values[term.source], term.diagonals
             if diagonals.shape[1] == 1:
-                diagonals = np.rint(diagonals * term.scale) / term.scale
+                diagonals = np.rint(diagonals.astype(np.float64) * term.scale) / term.scale
             else:
                 # Every slot of every diagonal is rounded, the zeros too.
                 sample = x.reshape(-1, x.shape[2])[:: x.size // x.shape[2] // 509 + 1]
                 size = noise.plaintext(diagonals.shape[1], self._rows) / term.scale
-                summed = len(term.products) / shape.count * width / shape.period
+                summed = len(term.products) / shape.count * width / shape.period * 4**step.conjugate
                 variance += size**2 * summed * np.mean(sample**2, axis=0)
             if term.babies != (0,):
                 size = noise.switching_in(self._ring, step.limbs, step.special)
                 size /= self._steps[term.source].result.scale
                 x = self._disturb(x.copy(), size * self._even)
-            babies = np.array(term.babies)
-            _add_products()(out, x, diagonals, term.starts, term.products, babies, giants, width)
+            planes = [(x, diagonals)]
+            if step.conjugate:  # of an input whose real and imaginary parts are both used
+                planes = [
+                    (x[0::2].copy(), 2 * diagonals.real),
+                    (x[1::2].copy(), -2 * diagonals.imag),
+                ]
+            steps = (np.array(term.babies), giants, width)
+            for plane, weights in planes:
+                weights = weights.astype(np.float64, copy=False)
+                _add_products()(out, plane, weights, term.starts, term.products, *steps)
         if step.special or step.limbs > shape.limbs:
             variance += self._rounding(shape) ** 2
         if turns := (len(step.giants) - (0 in step.giants) + 1) * width // shape.period - 1:

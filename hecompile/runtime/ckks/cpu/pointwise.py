@@ -12,6 +12,7 @@ from hecompile.runtime.ckks.cpu.simd import (
     load,
     load_one,
     prefetch,
+    prefetch_far,
     row,
     scratch,
     splat,
@@ -29,7 +30,7 @@ from hecompile.runtime.ckks.modular import (
 
 TILE = SCRATCH_BYTES // 16
 """Positions handled together. A rotation maps each aligned tile onto another."""
-_STREAMS = 12  # products summed in one sweep; at most SUM_TERMS, and few enough to prefetch
+_STREAMS = 16  # products summed in one sweep; at most SUM_TERMS, and few enough to prefetch
 _AHEAD = 4 * VECTOR_BYTES
 
 _INDICES = array(1, types.int64)
@@ -110,22 +111,28 @@ def _sweep(
     plain: int,
     plain_stride: int,
     terms: Any,
+    count: int,
     start: int,
     stop: int,
     repeat: int,
     p: float,
     fresh: bool,
 ) -> None:
-    """Add a few products to two parts of one tile. The steps lead to the second part."""
+    """Add `count` products to two parts of one tile, and fetch the weights of the next ones.
+
+    The steps lead to the second part.
+    """
     inverse, shift = 1.0 / p, _log2(repeat)
     for k in range(start, stop, LANES):
         high0 = high1 = splat(SUM_ORIGIN)
         low0 = splat(0.0) if fresh else load(out + 8 * k)
         low1 = splat(0.0) if fresh else load(out + out_step + 8 * k)
-        for term in range(len(terms)):
+        for term in range(count):
             at = source + terms[term, 0] * source_stride + 8 * k
             weight_at = plain + terms[term, 1] * plain_stride + 8 * (k >> shift)
-            prefetch(weight_at + _AHEAD)
+            if repeat < LANES:
+                later = terms[min(term + count, len(terms) - 1), 1]
+                prefetch_far(plain + later * plain_stride + 8 * (k >> shift))
             weight = _load_plain(weight_at, repeat)
             high0, low0 = add_product(high0, low0, load(at), weight)
             high1, low1 = add_product(high1, low1, load(at + source_step), weight)
@@ -168,7 +175,8 @@ def accumulate(
                         source.strides[0],
                         plain,
                         plains.strides[0],
-                        terms[begin : min(begin + _STREAMS, last)],
+                        terms[begin:],
+                        min(_STREAMS, last - begin),
                         start,
                         start + tile,
                         repeat,

@@ -115,10 +115,16 @@ store_one = _primitive(types.void, types.int64, types.float64)(_write)
 store_word = _primitive(types.void, types.int64, types.uint64)(_write)
 
 
-@_primitive(types.void, types.int64)
-def prefetch(builder: Any, address: Any) -> None:
-    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT32(0), _INT32(3), _INT32(1))
+def _prefetcher(locality: int) -> Any:
+    def emit(builder: Any, address: Any) -> None:
+        pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+        hints = (_INT32(0), _INT32(locality), _INT32(1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *hints)
+
+    return _primitive(types.void, types.int64)(emit)
+
+
+prefetch, prefetch_far = _prefetcher(3), _prefetcher(2)  # into the first cache, and the second
 
 
 @_primitive(types.int64, types.int64, types.int64)
