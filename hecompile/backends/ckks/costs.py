@@ -150,7 +150,7 @@ def _price(rates: Rates, block: c.Block, step: c.Instruction, refresh: Price) ->
             sizes = (shape.parts, shapes[0].limbs, shape.limbs, step.special, step.slack)
             return Price(shape.count * rates.rescale(*sizes))
         case c.Raise():
-            switch = rates.rescale(2, shape.limbs, shape.limbs, step.special, step.slack)
+            switch = rates.rescale(2, shape.limbs, shape.limbs, step.special)
             return Price(switch + rates.divide(2, 1, shape.limbs))
         case c.Bootstrap():
             return Price(shape.count * refresh.seconds, 0, refresh.scratch_bytes)
