@@ -79,7 +79,7 @@ def _search(graph: Graph, target: Target, judge: Judge) -> Quantized:
             if accuracy.passes:
                 return quantized
             tried.append((accuracy, widths))
-            if accuracy.diverged * 2000 <= accuracy.rows or caution >= _MOST_CAUTION:
+            if not accuracy.diverges_often or caution >= _MOST_CAUTION:
                 break
             caution *= 1.5
         if quantized.coarse_lookups < coarse:

@@ -157,21 +157,20 @@ class _Quantizer:
 
     def _maximum(self, form: Form, windows: Indices, channel: Indices) -> Form:
         """A tournament, in which the winners of a round take the places of the pairs."""
-        while windows.shape[1] > 1:
-            pairs = windows.shape[1] // 2
-            a, b, bye = windows[:, :pairs], windows[:, pairs : 2 * pairs], windows[:, 2 * pairs :]
-            plays = a != b
-            matches, first, match = np.unique(
-                np.sort(np.c_[a[plays], b[plays]]), return_index=True, return_inverse=True, axis=0
+        windows = np.sort(windows)
+        windows[:, :-1][windows[:, :-1] == windows[:, 1:]] = -1
+        windows = -np.sort(-windows)  # Repeats have become empty places at the end.
+        while (windows[:, 1:] >= 0).any():
+            rivals, windows = windows[:, 1::2], windows[:, ::2].copy()
+            plays = np.nonzero(rivals >= 0)
+            pairs = np.c_[windows[plays], rivals[plays]]
+            pairs, first, match = np.unique(pairs, return_index=True, return_inverse=True, axis=0)
+            left, right = form[pairs[:, 0]], form[pairs[:, 1]]
+            gain = self.tables.apply(
+                partial(np.maximum, 0.0), left - right, channel[plays[0][first]]
             )
-            winners = a.copy()
-            if len(matches):
-                left, right = form[matches[:, 0]], form[matches[:, 1]]
-                channels = channel[np.nonzero(plays)[0][first]]
-                gain = self.tables.apply(partial(np.maximum, 0.0), left - right, channels)
-                winners[plays] = form.size + match.ravel()
-                form = Form.stacked([form, right + gain])
-            windows = np.hstack([winners, bye])
+            windows[plays] = form.size + match.ravel()
+            form = Form.stacked([form, right + gain])
         return form[windows[:, 0]]
 
     def _leave(self, name: str, form: Form, exact: Floats) -> None:

@@ -1,0 +1,132 @@
+"""The integer circuit, in the simulator, against the graph's own meaning."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from hecompile.backends.target import Target
+from hecompile.backends.tfhe.quantize import quantize
+from hecompile.backends.tfhe.tables import Widths
+from hecompile.ir.factors import Dense, Gather
+from hecompile.ir.graph import Function, Graph, Input, Maximum, Multiply
+from hecompile.ir.interpreter import evaluate
+from hecompile.runtime.tfhe.simulator import simulate
+from tests.support.graphs import dense, linear, random_graph
+from tests.support.tfhe import perceptron, relative_error, relu, rows_for, target_for
+
+
+def error_of(graph, widths, target=None):
+    circuit = quantize(graph, target or target_for(graph), widths).circuit
+    rows = rows_for(graph, 500)
+    found, expected = simulate(circuit, rows), evaluate(graph, rows)
+    kept = ~np.isnan(found["y"][:, 0])
+    assert kept.mean() > 0.97
+    return max(relative_error(found[name][kept], expected[name][kept] + 1e-9) for name in found)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_graphs(seed):
+    assert error_of(random_graph(seed, nodes=8), Widths(8, 10, 2, caution=2)) < 0.03
+
+
+@pytest.mark.parametrize("function", [relu, np.tanh, np.abs, np.exp, lambda x: np.log(x + 3)])
+def test_two_more_bits_cut_the_error_to_less_than_half(function):
+    graph = perceptron(function=function)
+    errors = [error_of(graph, Widths(bits, bits + 2, 1)) for bits in (4, 6, 8)]
+    assert all(finer < coarser / 2 for coarser, finer in pairwise(errors))
+    assert errors[-1] < 0.025
+
+
+def test_coarse_and_staggered_lookups_each_help():
+    graph = perceptron()
+    errors = [error_of(graph, Widths(4, 7, *extra)) for extra in ((0, 0), (1, 0), (1, 1))]
+    assert all(finer < 0.7 * coarser for coarser, finer in pairwise(errors))
+
+
+def test_coarse_lookups_sharpen_a_comparison():
+    graph = perceptron(function=lambda x: (x > 0.1).astype(float))
+    assert error_of(graph, Widths(4, 7, 4)) < error_of(graph, Widths(4, 7, 1)) / 3
+
+
+def test_without_calibration_the_tables_cover_every_row_in_range():
+    graph = perceptron(inputs=4)
+    circuit = quantize(graph, target_for(graph, calibrated=False), Widths(7, 9, 1)).circuit
+    rows = {"x": np.random.default_rng(0).choice([-3.0, 3.0], (100, 4))}
+    assert relative_error(simulate(circuit, rows)["y"], evaluate(graph, rows)["y"]) < 0.03
+
+
+@pytest.mark.parametrize("bound", [1.7, 3.0, 10.0, 40.0])
+@pytest.mark.parametrize(
+    "widths", [Widths(3, 5), Widths(4, 6), Widths(4, 6, 1, 1), Widths(4, 6, 4), Widths(6, 8, 2)]
+)
+@pytest.mark.parametrize("function", [relu, np.tanh, lambda x: x])
+def test_no_row_in_range_wraps_silently(function, widths, bound):
+    """Each row drives one sum from its least to its greatest value, so the result has to rise."""
+    weight = np.random.default_rng(0).normal(size=(1, 30)) / 5
+    nodes = {
+        "x": Input(shape=(30,)),
+        "a": linear("x", Dense(weight)),
+        "y": Function("a", function, "f", shape=(1,)),
+    }
+    graph = Graph(nodes, {"y": "y"})
+    target = target_for(graph, bound)
+    target.samples["x"].clip(-bound, bound, out=target.samples["x"])
+    circuit = quantize(graph, target, widths).circuit
+    rows = {"x": np.linspace(-bound, bound, 4001)[:, None] * np.sign(weight)}
+    found = simulate(circuit, rows)["y"][:, 0]
+
+    assert not np.isnan(found[2000])
+    widest_cell = len(found) // 2**widths.lookup_bits
+    falls = np.fmax.accumulate(found)[:-widest_cell] - found[widest_cell:]
+    assert not (falls > 0.35 * (np.nanmax(found) - np.nanmin(found))).any()
+
+
+def test_a_row_far_from_the_calibration_rows_is_nan_and_its_neighbours_are_not():
+    graph = perceptron()
+    circuit = quantize(graph, target_for(graph), Widths(4, 6, 1)).circuit
+    rows = rows_for(graph, 3)
+    rows["x"][1] = 3 * np.sign(graph.nodes["a"].factors[0].weight[4])
+    assert np.isnan(simulate(circuit, rows)["y"]).all(axis=1).tolist() == [False, True, False]
+
+
+def test_a_maximum_takes_one_lookup_for_each_pair():
+    windows = np.array([[0, 1, 2, 3, 4], [5, 5, 5, 5, 5], [0, 1, 6, 6, 6]])
+    graph = Graph({"x": Input(shape=(7,)), "y": Maximum("x", windows, shape=(3,))}, {"y": "y"})
+    target = target_for(graph, calibrated=False)
+    assert quantize(graph, target, Widths(8, 10)).circuit.lookups == 4 + 0 + 2
+    assert error_of(graph, Widths(8, 10), target) < 0.05
+
+
+@pytest.mark.parametrize(("factors", "bits", "lookups"), [(4, 2, 1), (8, 3, 1), (6, 2, 2)])
+def test_a_product_of_bits_is_exact(factors, bits, lookups):
+    nodes = {"x": Input(shape=(factors,))}
+    for at in range(factors):
+        # The second element has only one factor that varies, and so needs no lookup.
+        chosen = Gather.select(np.array([at, 0 if at == 0 else -1]), factors)
+        nodes[f"b{at}"] = linear("x", chosen, bias=np.array([0, at > 0]))
+        nodes[f"p{at}"] = Multiply(f"p{at - 1}", f"b{at}", True, shape=(2,)) if at else nodes["b0"]
+    graph = Graph(nodes, {"y": f"p{factors - 1}"}).pruned()
+    rows = {"x": (np.arange(2**factors)[:, None] >> np.arange(factors) & 1).astype(float)}
+    target = Target(rows, True, {"x": (np.zeros(factors), np.ones(factors))})
+    circuit = quantize(graph, target, Widths(bits, 7)).circuit
+    assert circuit.lookups == lookups
+    np.testing.assert_allclose(simulate(circuit, rows)["y"], evaluate(graph, rows)["y"], atol=1e-3)
+
+
+def test_the_ports_do_not_depend_on_single_weights():
+    def ports(nudge):
+        graph = perceptron()
+        graph.nodes["a"].factors[0].weight[:, 0] += nudge
+        (entry,) = quantize(graph, target_for(graph), Widths(4, 6)).circuit.ports.entries
+        return entry.low.tolist(), entry.span.tolist()
+
+    assert ports(0) == ports(5)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-9, 1e9])
+def test_weights_that_are_zero_tiny_or_huge(scale):
+    graph = perceptron()
+    first = dense(np.random.default_rng(0), "x", 24, 6)
+    graph.nodes["a"] = linear("x", Dense(first.factors[0].weight * scale), bias=first.bias * scale)
+    assert error_of(graph, Widths(6, 8, 1)) < 0.05
