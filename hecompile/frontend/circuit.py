@@ -3,10 +3,9 @@
 A layer that reads a concatenation is split over its pieces, which saves the level of joining them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -23,10 +22,8 @@ Shape = tuple[int, ...]
 
 
 class Circuit:
-    def __init__(self, batch: int, options: Mapping[str, Any]) -> None:
+    def __init__(self, batch: int) -> None:
         self.batch = batch
-        self.options = options
-        """What the compiler passed to `import_model` for particular lowerings."""
         self.nodes: dict[str, Node] = {}
         self.head: dict[str, HeadStep] = {}
         self.elements = Elements()

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hecompile.frontend.elements import elements_of
-from hecompile.frontend.formula import Term
+from hecompile.frontend.formula import Formula
 from hecompile.frontend.limits import Unsupported, check_size
 from hecompile.frontend.tensor import Tensor
 from hecompile.runtime.arrays import Indices
@@ -27,11 +27,19 @@ def is_input(x: Tensor) -> bool:
 
 def one_hot(x: Tensor, values: NDArray[Any], strict: bool) -> Tensor:
     """`x[..., None] == values`."""
+    check_size((*x.shape, len(values)))
+    numbers = np.asarray(values, np.float64)
     cast = x.dtype.name if x.dtype == np.float32 else "float64"
-    # Keras takes ids as floats and casts them.
-    if x.term and x.term.label == "Trunc" and isinstance(uncast := x.term.operands[0], Term):
-        x, cast = replace(x, term=uncast, clear=None), "int64"
-    step = partial(OneHot, values=np.asarray(values, np.float64), strict=strict, cast=cast)
+    # Keras casts its ids from floats and wraps negative ones, which leaves the known ids alone.
+    if x.term and x.term.parent:
+        formula = Formula(x.term)
+        labels = {term.label for term in formula.terms()}
+        if (strict or labels == {"Trunc"}) and (
+            formula(numbers[:, None]) == numbers[:, None]
+        ).all():
+            x = replace(x, term=x.term.parent, clear=None)
+            cast = "int64" if "Trunc" in labels else "float64"
+    step = partial(OneHot, values=numbers, strict=strict, cast=cast)
     return _encoded(x, "one_hot", len(values), step)
 
 
@@ -54,7 +62,6 @@ def _encoded(
     """`width` values for each element, computed by one step for each input that `x` reads."""
     if not is_input(x):
         raise Unsupported("is supported only directly on an input of the model")
-    check_size((*x.shape, width))
     circuit = x.circuit
     lane = circuit.lane(x.ids[..., None])
     parts, _ = circuit.elements.split(lane.elements[0])

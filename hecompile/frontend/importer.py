@@ -54,14 +54,13 @@ class Imported:
 def import_model(
     source: str | os.PathLike[str] | onnx.ModelProto,
     row_shapes: Mapping[str, Shape] | None = None,
-    **options: Any,
 ) -> Imported:
-    """`row_shapes` settles free axes besides the batch. Lowerings read `options` by name."""
+    """`row_shapes` settles free axes besides the batch. A lone shape may have any key."""
     model = load(source)
     versions = opsets(model)
     refusals: list[list[Problem]] = []
     for batching in readings(model.graph, row_shapes or {}):
-        walk = Walk(Circuit(batching.rows, options))
+        walk = Walk(Circuit(batching.rows))
         inputs = {spec.name: _input(walk.circuit, batching, spec) for spec in batching.inputs}
         values = walk.graph(model.graph, inputs, versions)
         outputs = _outputs(walk, batching, [o.name for o in model.graph.output], values)

@@ -26,9 +26,12 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto) -> onnx.ModelProto:
             f"the model is a {type(source).__name__}; export it to ONNX, and pass the file's path "
             "or an onnx.ModelProto"
         )
-    if not model.graph.output or not model.opset_import:
+    graph = model.graph
+    # protobuf hands out a name that is not UTF-8 as bytes.
+    legible = all(isinstance(x.name, str) for x in (*graph.input, *graph.output, *graph.node))
+    if not (graph.output and model.opset_import and legible):
         raise _not_onnx(name)
-    if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
+    if any(map(onnx.external_data_helper.uses_external_data, graph.initializer)):
         raise ModelError("the model's weights are in another file; pass the model's path instead")
     if _node_count(model) > MAX_NODES:
         raise TooLarge(f"{name} has more than {MAX_NODES:,} nodes; export a smaller model")

@@ -120,7 +120,9 @@ def type_of(value: Value) -> onnx.TypeProto:
 def _static_type(kind: onnx.TypeProto | None) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
     if kind is None or not kind.tensor_type.HasField("shape"):
         return None
-    if not all(dim.HasField("dim_value") for dim in kind.tensor_type.shape.dim):
+    if not all(
+        dim.HasField("dim_value") and dim.dim_value >= 0 for dim in kind.tensor_type.shape.dim
+    ):
         return None
     shape = tuple(dim.dim_value for dim in kind.tensor_type.shape.dim)
     return shape, onnx.helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)

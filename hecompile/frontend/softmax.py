@@ -50,7 +50,10 @@ def _without_constants(x: Tensor) -> tuple[Tensor, NDArray[Any]]:
 
 
 def log_sum_exp(blocks: Tensor) -> Tensor:
-    return _tournament(blocks, np.ones(blocks.shape, bool))[0]
+    result = on_client("LogSumExp", blocks, blocks.dtype)
+    if blocks.term is None:
+        return result
+    return replace(result, term=_tournament(blocks, np.ones(blocks.shape, bool))[0].term)
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,18 @@ from hecompile.runtime.steps import Apply, Blockwise, Lookup, Select, TailStep
 def is_public(constant: NDArray[Any] | float) -> bool:
     """Whether a constant may go to the client: one round number, such as people write.
 
-    A trained number has more than three significant digits. Python floats are attributes.
+    A trained number has more than three significant digits, or more than one if it has only 16
+    bits. Python floats are attributes.
     """
     if not isinstance(constant, np.ndarray):
         return True
     if not constant.size or (constant != constant.flat[0]).any():
         return False
     number = constant.flat[0]
-    return constant.dtype.kind != "f" or bool(constant.dtype.type(f"{number:.3g}") == number)
+    if constant.dtype.kind in "biuO":
+        return True
+    digits = 3 if constant.itemsize >= 4 else 1
+    return bool(constant.dtype.type(float(f"{float(number):.{digits}g}")) == number)
 
 
 class Tail:

@@ -140,8 +140,8 @@ def _ending_with(axes: Sequence[int], rank: int) -> list[int]:
 
 def to_blocks(x: V, axes: Sequence[int]) -> V:
     """With `axes` joined into one, as the last."""
-    moved = x.transpose(_ending_with(axes, x.ndim))
-    return moved.reshape([*moved.shape[: x.ndim - len(axes)], -1])
+    order: list[int] = _ending_with(axes, x.ndim)
+    return x.transpose(order).reshape([*(x.shape[a] for a in order[: x.ndim - len(axes)]), -1])
 
 
 def from_blocks(blocks: V, shape: Sequence[int], axes: Sequence[int]) -> V:

@@ -98,6 +98,7 @@ BLOCK_FUNCTIONS: Mapping[str, Callable[[Floats], Any]] = {
     "Descending": lambda blocks: np.argsort(-blocks, axis=-1, kind="stable"),
     "Hardmax": lambda blocks: blocks.argmax(axis=-1)[..., None] == np.arange(blocks.shape[-1]),
     "LogSoftmax": log_softmax,
+    "LogSumExp": lambda blocks: np.logaddexp.reduce(blocks, axis=-1),
     "Max": lambda blocks: blocks.max(axis=-1),
     "Mean": lambda blocks: blocks.mean(axis=-1),
     "Min": lambda blocks: blocks.min(axis=-1),

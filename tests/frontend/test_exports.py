@@ -71,7 +71,6 @@ OTHER_CLASSIFIERS = {
     "normalized": lambda: make_pipeline(preprocessing.Normalizer(), logistic()),
     "rbf": svm.SVC,
     "poly_svc": lambda: svm.SVC(kernel="poly"),
-    "bayes": naive_bayes.GaussianNB,
 }
 
 
@@ -108,6 +107,10 @@ def test_svc_probabilities_match_up_to_libsvms_stopping_rule(target):
 )
 def test_regressors_and_clusters(estimator):
     checked(export(estimator, SPECIES.astype(float)), IRIS, 1e-4)
+
+
+def test_naive_bayes_is_a_polynomial_with_its_softmax_on_the_client():
+    assert "Function" not in kinds(checked(export(naive_bayes.GaussianNB(), SPECIES), IRIS, 1e-4))
 
 
 def test_a_float64_pipeline():
@@ -184,9 +187,8 @@ def test_shared_models(shared):
     paths = sorted(shared.glob("*/*.onnx"))
     assert len(paths) >= 18
     for path in paths:
-        if "xgboost" not in path.name and "lightgbm" not in path.name:
-            (spec,) = import_model(path).interface.inputs
-            checked(path, np.random.default_rng(0).random((2, *spec.shape)), 1e-4)
+        (spec,) = import_model(path).interface.inputs
+        checked(path, np.random.default_rng(0).random((2, *spec.shape)), 1e-4)
 
 
 def test_cryptonets_has_nine_layers_and_the_last_is_the_clients():

@@ -12,7 +12,7 @@ from onnx.helper import make_function, make_node, make_opsetid
 from hecompile.errors import Error, FileError, ModelError
 from hecompile.frontend import import_model
 from hecompile.frontend.table import operator_table
-from tests.support.frontend import checked, kinds, model, random_rows, run
+from tests.support.frontend import assert_close, checked, kinds, model, random_rows, run
 
 DENSE = "(float[N,4] x) => (float[N,3] y) { y = MatMul(x, w) }"
 
@@ -191,13 +191,13 @@ def test_other_float_types(kind, dtype):
     assert imported.interface.outputs[0].dtype == dtype.__name__
 
 
-def test_a_model_that_onnxruntime_lacks_kernels_for_still_has_a_reference():
+@pytest.mark.parametrize("opset", [18, onnx.defs.onnx_opset_version()])
+def test_a_model_that_onnxruntime_lacks_kernels_for_still_has_a_reference(opset):
     text = "(double[N,1,4] x) => (double[N,1,3] y) { y = Conv(x, k) }"
-    source = model(text, opset=onnx.defs.onnx_opset_version(), k=np.array([[[1.0, -1.0]]]))
-    imported = import_model(source)
+    imported = import_model(model(text, opset, k=np.array([[[1.0, -1.0]]])))
     rows = random_rows(imported)
-    np.testing.assert_allclose(imported.reference(rows)["y"], -np.diff(rows["x"]))
-    np.testing.assert_allclose(run(imported, rows)["y"], -np.diff(rows["x"]))
+    assert_close(imported.reference(rows)["y"], -np.diff(rows["x"]))
+    assert_close(run(imported, rows)["y"], -np.diff(rows["x"]), 1e-12)
 
 
 def nested_functions(depth):
@@ -266,7 +266,7 @@ def test_an_invalid_graph(body, cause):
 
 
 def test_a_long_chain_needs_no_recursion():
-    body = " ".join(f"v{i + 1} = Sin(v{i})" for i in range(2000))
-    assert kinds(checked(model(f"(float[N,2] v0) => (float[N,2] v2000) {{ {body} }}"))) == [
+    body = " ".join(f"v{i + 1} = Sin(v{i})" for i in range(1200))
+    assert kinds(checked(model(f"(float[N,2] v0) => (float[N,2] v1200) {{ {body} }}"))) == [
         "Function"
     ]

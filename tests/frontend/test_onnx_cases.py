@@ -17,7 +17,7 @@ from hecompile.frontend.definitions import EXPANDED
 from hecompile.frontend.registry import OPERATORS
 from tests.support.frontend import assert_close, run
 
-CLAIMED = sorted({name for _, name in OPERATORS if "Tree" not in name} | EXPANDED)
+CLAIMED = sorted({name for _, name in OPERATORS} | EXPANDED)
 SEVERAL_OPERANDS = re.compile(
     "Add|And|Attention|Concat|Div|Einsum|Equal|Gemm|(Greater|Less).*|MatMul|Max|Mean|Min|Mul|Or"
     "|Sub|Sum|.*GLU|Where|Xor"
@@ -95,7 +95,8 @@ def check(case, encrypted, inside):
 
     imported = import_model(model)
     comparable = np.True_
-    if len(expected) == 1 and not (finite(inputs[0]).all() and finite(expected[0]).all()):
+    elementwise = [x.shape for x in expected] == [inputs[0].shape]
+    if elementwise and not (finite(inputs[0]).all() and finite(expected[0]).all()):
         comparable = finite(inputs[0]) & finite(expected[0])
         inputs[0] = np.where(comparable, inputs[0], np.ones_like(inputs[0]))
     rows = {}

@@ -116,6 +116,11 @@ def test_learned_constants_never_reach_the_client(body, output):
     assert all((array == np.rint(array)).all() for array in stored.arrays.values())
 
 
+def test_a_learned_half_precision_number_is_not_taken_for_a_round_one():
+    text = "(float16[N,4] x) => (float16[] y) { s = Sigmoid(x)  y = Mul(s, gain) }"
+    assert not checked(model(text, gain=np.float16(0.731)), tolerance=2e-3).interface.tail
+
+
 def test_hidden_values_are_summed_before_the_client_sees_them():
     text = "(float[N,4] a, float[N,4] b) => (float[] y) { p = Relu(a)  q = Relu(b)  y = Add(p, q) }"
     assert kinds(checked(model(text))) == ["Function", "Function", "Add"]
@@ -140,10 +145,17 @@ def test_softmax_inside_a_network_stays_as_small_as_its_scores(width, mask):
     assert max(np.abs(value).max() for _, value in values) < 100
 
 
-@pytest.mark.parametrize("kind", ["int64", "float"])
-def test_token_ids_are_sent_as_flags(kind):
-    text = f"({kind}[N,3] x) => (float[] y) {{ i = Cast<to=7>(x)  y = Gather(table, i) }}"
-    imported = checked(model(text, table=(6, 2)))
+@pytest.mark.parametrize(
+    ("kind", "ids"),
+    [
+        ("int64", "i = Identity(x)"),
+        ("float", "i = Cast<to=7>(x)"),
+        ("float", "c = Cast<to=7>(x)  n = Less(c, zero)  up = Add(c, six)  i = Where(n, up, c)"),
+    ],
+)
+def test_token_ids_are_sent_as_flags(kind, ids):
+    text = f"({kind}[N,3] x) => (float[] y) {{ {ids}  y = Gather(table, i) }}"
+    imported = checked(model(text, table=(6, 2), zero=0, six=6))
     assert imported.interface.inputs[0].tokens == (0, 5)
     assert [imported.graph.nodes[name].shape for name in imported.graph.inputs] == [(3, 6)]
     assert kinds(imported) == ["Linear"]

@@ -11,6 +11,7 @@ import onnx
 
 from hecompile.frontend.head import is_input, one_hot
 from hecompile.frontend.limits import Unsupported
+from hecompile.frontend.operators.ml import as_scores
 from hecompile.frontend.pointwise import add, apply, maximum, minimum, multiply, subtract
 from hecompile.frontend.registry import ML, Call, operator
 from hecompile.frontend.tail import is_public
@@ -76,7 +77,10 @@ def unary(call: Call) -> Value:
 def arithmetic(call: Call) -> Value:
     if call.get("axis") is not None:
         raise Unsupported("broadcasts as opsets before 7 did")
-    result = apply(call.node.op_type, *call.inputs).astype(call.inputs[0].dtype)
+    a, b = call.inputs
+    if isinstance(b, Tensor) and b.notes.get("log sum of") is a:
+        a = as_scores(call.tensor())  # A softmax, spelled out.
+    result = apply(call.node.op_type, a, b).astype(a.dtype)
     x, other = call.inputs if isinstance(call.inputs[0], Tensor) else call.inputs[::-1]
     if call.node.op_type == "Add" and isinstance(result, Tensor) and isinstance(other, np.ndarray):
         # It may be an attention mask, which softmax takes off again.

@@ -1,6 +1,7 @@
 """Reductions, softmax, and the ranking of scores."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -49,6 +50,8 @@ def reduction(call: Call) -> Value:
     if not axes and not call.get("noop_with_empty_axes"):
         axes = list(range(x.ndim))
     result = REDUCTIONS[call.node.op_type.removeprefix("Reduce")](to_blocks(x, axes))
+    if call.node.op_type == "ReduceLogSumExp":
+        result = replace(encrypted(result), notes={"log sum of": x})
     return _with_axes(call, result, x, axes)
 
 
