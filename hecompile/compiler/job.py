@@ -10,6 +10,7 @@ from hecompile.errors import AccuracyError
 from hecompile.frontend import Imported
 from hecompile.ir.graph import Graph
 from hecompile.passes.accuracy import SCORE_SLACK, Accuracy, Judge
+from hecompile.passes.approximate import Fit
 from hecompile.runtime.report import PassReport
 
 
@@ -28,13 +29,12 @@ class Job:
     judge: Judge
     graph: Graph
     passes: tuple[PassReport, ...] = ()
-    fitted: Accuracy | None = None
-    """The accuracy of `graph`, once it is no longer exact."""
+    fits: tuple[Fit, ...] = ()
     result: Result | None = None
 
     @classmethod
     def start(cls, imported: Imported, sample: Sample, options: Options) -> Self:
-        judge = sample.judge(imported, options, sample.held_out)
+        judge = sample.judge(imported, options)
         return cls(imported, sample, options, judge, imported.graph)
 
     def after(self, name: str, change: str, **fields: Any) -> Self:
@@ -52,3 +52,8 @@ class Job:
             remedies = ("--calibration with real rows: these were made up", *remedies)
         lines = [f"the tolerance allows {allowed}, but {cause}", "What to try:"]
         return AccuracyError("\n".join([*lines, *(f"  {remedy}" for remedy in remedies)]))
+
+    def larger_tolerance(self, accuracy: Accuracy) -> list[str]:
+        """The advice to accept this accuracy, if any tolerance would."""
+        enough = 1.1 * accuracy.excess * self.options.tolerance
+        return [f"--tolerance {enough:.2g}"] if enough < 0.5 and not accuracy.diverged else []

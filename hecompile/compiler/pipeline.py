@@ -6,18 +6,20 @@ from os import PathLike
 import onnx
 
 from hecompile.compiler.describe import describe
+from hecompile.compiler.grid import start
 from hecompile.compiler.job import Job
 from hecompile.compiler.lowering import lower_to_ckks, lower_to_tfhe
 from hecompile.compiler.options import Options
-from hecompile.compiler.sample import Calibration, draw_sample, row_shapes
-from hecompile.compiler.steps import fuse, hand_to_client
+from hecompile.compiler.sample import Calibration, row_shapes
+from hecompile.compiler.steps import approximate, fuse, hand_to_client, round_weights
 from hecompile.errors import AccuracyError, Error, ModelError
 from hecompile.frontend import import_model
+from hecompile.report.page import page
 from hecompile.runtime.program import Program
 from hecompile.runtime.progress import announce
 
 _STEPS: dict[str, tuple[Callable[[Job], Job], ...]] = {
-    "ckks": (hand_to_client, fuse, lower_to_ckks),
+    "ckks": (hand_to_client, fuse, approximate, round_weights, lower_to_ckks),
     "tfhe": (hand_to_client, fuse, lower_to_tfhe),
 }
 
@@ -67,15 +69,15 @@ def compile(
     )
     announce("Reading the model")
     imported = import_model(model, row_shapes(calibration))
-    sample = draw_sample(imported, calibration, options)
-    job, reason = _choose_backend(Job.start(imported, sample, options))
+    job, reason = _choose_backend(start(imported, calibration, options))
 
     announce("Writing the report")
     assert job.result
     lowered, report = job.result.lowered, describe(job, job.result, reason)
-    html = ""
+    operators = {layer.name: layer.operator for layer in imported.layers}
+    html = page(report, imported.graph, operators, job.graph, job.fits)
     halves = (lowered.backend, lowered.client, lowered.server)
-    return Program.build(job.imported.interface, sample.ranges, *halves, report, html)
+    return Program.build(job.imported.interface, job.sample.ranges, *halves, report, html)
 
 
 def _run(job: Job, backend: str) -> Job:

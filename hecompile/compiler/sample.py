@@ -11,18 +11,19 @@ from hecompile.compiler.made_up import made_up_rows
 from hecompile.compiler.options import Options
 from hecompile.errors import InputError
 from hecompile.frontend import Imported
+from hecompile.ir.graph import Graph
 from hecompile.passes.accuracy import Judge
 from hecompile.passes.ranges import Interval
 from hecompile.passes.rewrite import elements, take
+from hecompile.runtime import readers
 from hecompile.runtime.arrays import Arrays, Values
-from hecompile.runtime.readers import read_rows
 from hecompile.runtime.rows import Range, Rows, arrange, check, count
 
 Calibration = Rows | str | PathLike[str]
 
-_ELEMENTS = 1 << 29
+_ELEMENTS, _INPUT_ELEMENTS = 1 << 29, 1 << 25
 _FEWEST_ROWS, _MOST_ROWS = 256, 8192
-_MADE_UP_SHARE = 4
+_MADE_UP_ROWS = 2048
 HELD_OUT_SHARE = 0.4
 
 
@@ -42,9 +43,8 @@ class Sample:
     def for_fitting(self, imported: Imported) -> Values:
         return imported.interface.encode(take(self.rows, slice(self.held_out, None)))
 
-    def judge(self, imported: Imported, options: Options, rows: int) -> Judge:
-        """By the first `rows` rows."""
-        interface, chosen = imported.interface, take(self.rows, slice(rows))
+    def judge(self, imported: Imported, options: Options) -> Judge:
+        interface, chosen = imported.interface, take(self.rows, slice(self.held_out))
         inputs, expected = interface.encode(chosen), imported.reference(chosen)
         return Judge(
             imported.graph, interface.finish, inputs, expected, options.tolerance, options.task
@@ -61,8 +61,10 @@ class Sample:
 
 def row_shapes(calibration: Calibration | None) -> dict[str, tuple[int, ...]]:
     """They settle a model's free axes, such as the length of a sequence."""
-    if calibration is None or isinstance(calibration, str | PathLike):
+    if calibration is None:
         return {}
+    if isinstance(calibration, str | PathLike):
+        return readers.row_shapes(calibration)
     named = calibration if isinstance(calibration, Mapping) else {"": calibration}
     try:
         return {name: np.shape(rows)[1:] for name, rows in named.items()}
@@ -74,7 +76,7 @@ def _read(calibration: Calibration, imported: Imported) -> Arrays:
     inputs = imported.interface.inputs
     try:
         if isinstance(calibration, str | PathLike):
-            rows = read_rows(calibration, inputs)
+            rows = readers.read_rows(calibration, inputs)
         else:
             rows = arrange(calibration, inputs)
     except InputError as error:
@@ -90,22 +92,32 @@ def _read(calibration: Calibration, imported: Imported) -> Arrays:
 
 
 def draw_sample(imported: Imported, calibration: Calibration | None, options: Options) -> Sample:
-    interface, rng = imported.interface, np.random.default_rng(0)
+    interface = imported.interface
     given = None if calibration is None else _read(calibration, imported)
     ranges = {
         spec.name: accepted_range(interface, spec, options.input_range, given)
         for spec in interface.inputs
     }
-    wanted = int(np.clip(_ELEMENTS // elements(imported.graph), _FEWEST_ROWS, _MOST_ROWS))
-    if given:
-        _check(given, imported, ranges)
-        return Sample(take(given, rng.permutation(count(given))[:wanted]), True, ranges)
-    wanted = max(_FEWEST_ROWS, wanted // _MADE_UP_SHARE)
+    if not given:
+        return made_up_sample(imported, ranges)
+    _check(given, imported, ranges)
+    chosen = np.random.default_rng(0).permutation(count(given))[: _affordable_rows(imported.graph)]
+    return Sample(take(given, chosen), True, ranges)
+
+
+def made_up_sample(imported: Imported, ranges: Mapping[str, Range]) -> Sample:
+    interface, rng = imported.interface, np.random.default_rng(0)
+    wanted = min(_affordable_rows(imported.graph), _MADE_UP_ROWS)
     rows = {
-        spec.name: made_up_rows(interface, spec, ranges[spec.name], wanted, rng)
-        for spec in interface.inputs
+        s.name: made_up_rows(interface, s, ranges[s.name], wanted, rng) for s in interface.inputs
     }
     return Sample(rows, False, ranges)
+
+
+def _affordable_rows(graph: Graph) -> int:
+    width = sum(graph.nodes[name].size for name in graph.inputs)
+    rows = min(_ELEMENTS // elements(graph), _INPUT_ELEMENTS // width, _MOST_ROWS)
+    return max(rows, _FEWEST_ROWS)
 
 
 def _check(rows: Arrays, imported: Imported, ranges: Mapping[str, Range]) -> None:

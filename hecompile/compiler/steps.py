@@ -1,12 +1,25 @@
 """The steps that rewrite a job's graph, each with its line for the report."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 
 from hecompile.compiler.job import Job
-from hecompile.ir.graph import Graph
+from hecompile.ir.graph import Function, Graph, Linear, Maximum, Node, Polynomial
+from hecompile.passes.accuracy import Accuracy
+from hecompile.passes.approximate import Style
+from hecompile.passes.degrees import find_degrees
 from hecompile.passes.depth import depth
 from hecompile.passes.fuse_linear import fuse_linear
+from hecompile.passes.layerwise import rows_to_fit
+from hecompile.passes.quantize import quantize
+from hecompile.passes.ranges import interval_bounds
+from hecompile.runtime.progress import announce
+
+_EXPONENTS = (2, 3, 4, 6, 8)
+_SHARE_BEFORE_ROUNDING = 0.5
+"""How much of the tolerance polynomials may use if weights are to be rounded as well."""
 
 
 def hand_to_client(job: Job) -> Job:
@@ -19,6 +32,80 @@ def fuse(job: Job) -> Job:
     fused = fuse_linear(job.graph)
     judge = replace(job.judge, graph=fused)
     return job.after("fuse linear", _compared(job.graph, fused), graph=fused, judge=judge)
+
+
+def approximate(job: Job) -> Job:
+    nodes = job.graph.nodes
+    if not any(isinstance(node, Function | Maximum) for node in nodes.values()):
+        return job
+    quantizes = job.options.quantize == "pow2"
+    bounds = job.sample.bounds(job.imported)
+    proven = None if job.sample.calibrated else interval_bounds(job.graph, bounds)
+    style = Style(proven=proven, binary_scales=quantizes)
+    rows = job.sample.for_fitting(job.imported)
+    outcome = find_degrees(
+        job.graph, rows, job.judge, style, _SHARE_BEFORE_ROUNDING if quantizes else 1
+    )
+    fitted, accuracy = outcome.best.approximation, outcome.best.accuracy
+    if not accuracy.passes:
+        blame = ", ".join(f"{layer}, {share:.0%}" for layer, share in outcome.blame[:5])
+        raise job.refusal(
+            f"the best polynomials leave {accuracy}.\n"
+            f"Layers at fault, with their share of the error: {blame}",
+            *job.larger_tolerance(accuracy),
+            "more calibration rows, and none that are unlike the rest",
+            "a smoother function in those layers, or normalization before them",
+        )
+    counts = Counter(_replacement(nodes[name], degree) for name, degree in fitted.degrees.items())
+    replaced = "; ".join(text + f" ({n} times)" * (n > 1) for text, n in counts.items())
+    change = (
+        f"{replaced}. The cheapest of {outcome.trials} trials that passed: "
+        f"depth {depth(fitted.graph)}, with {accuracy}"
+    )
+    return job.after("approximate", change, graph=fitted.graph, fits=fitted.fits)
+
+
+def round_weights(job: Job) -> Job:
+    if job.options.quantize == "none":
+        return job
+    rows = rows_to_fit(job.graph, job.sample.for_fitting(job.imported))
+    has_series = any(isinstance(node, Polynomial) for node in job.graph.nodes.values())
+
+    @cache
+    def attempt(exponents: int, coefficients: bool) -> tuple[Graph, Accuracy]:
+        announce(f"Rounding weights to {exponents} powers of two")
+        rounded = quantize(job.graph, rows, exponents, coefficients)
+        return rounded, job.judge.test(rounded)
+
+    coefficients = has_series and attempt(_EXPONENTS[-1], True)[1].passes
+    for exponents in _EXPONENTS:
+        graph, accuracy = attempt(exponents, coefficients)
+        if accuracy.passes:
+            break
+    else:
+        cause = f"weights that are powers of two leave {accuracy}"
+        raise job.refusal(cause, *job.larger_tolerance(accuracy), "--quantize none")
+    before, after = (
+        sum(
+            (f.weight != 0).sum()
+            for n in g.nodes.values()
+            if isinstance(n, Linear)
+            for f in n.factors
+        )
+        for g in (job.graph, graph)
+    )
+    change = f"{after:,} of {before:,} weights are left, with {exponents} powers of two to a filter"
+    if has_series:
+        change += "; polynomial coefficients are " + (
+            "rounded too" if coefficients else "not rounded, since that breaks the tolerance"
+        )
+    return job.after("round to powers of two", f"{change}; {accuracy}", graph=graph)
+
+
+def _replacement(node: Node, degree: int) -> str:
+    if isinstance(node, Function):
+        return f"{node.label} by degree {degree}"
+    return "Maximum by the scaled mean" if degree == 1 else f"Maximum by degree {degree}"
 
 
 def _compared(before: Graph, after: Graph) -> str:

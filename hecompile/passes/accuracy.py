@@ -1,7 +1,7 @@
 """How far a program strays from the model, on rows that no fit has seen."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +22,7 @@ _FAR = 8  # A row has diverged if an output is this many times the largest of th
 _STANDARD_ERRORS = 2
 _FORECAST_MARGIN = 1.2
 _FORECAST_ELEMENTS = 1 << 19
-_BLEND = 0.4
+_BLEND = 0.2
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,10 @@ class Accuracy:
     @property
     def passes(self) -> bool:
         return self.excess <= 1
+
+    @property
+    def diverges_often(self) -> bool:
+        return self.diverged * _ROWS_PER_DIVERGENCE > self.rows
 
     @property
     def disagreement(self) -> float:
@@ -102,14 +106,16 @@ class Judge:
         changed, forecast = None, error_bound
         measured, bounded = error / self.tolerance, error_bound / self.tolerance
         if classifies:
-            forecast = changed = float(self._changed(found, expected).sum() + diverged) / rows
+            changes = int(self._changed(found, expected).sum()) + diverged
+            changed, forecast = changes / rows, (changes + _STANDARD_ERRORS * changes**0.5) / rows
             if max(_relative_error(*pair) for pair in inner)[0] > self.tolerance / SCORE_SLACK:
-                forecast = max(changed, _FORECAST_MARGIN * self._forecast(outputs, exact))
+                forecast = max(forecast, _FORECAST_MARGIN * self._forecast(outputs, exact))
             measured = max(changed / self.tolerance, measured / SCORE_SLACK)
             bounded = max(forecast / self.tolerance, bounded / SCORE_SLACK)
-        if diverged * _ROWS_PER_DIVERGENCE > rows:
-            measured, bounded = max(measured, 2), max(bounded, 2)
-        return Accuracy(rows, diverged, changed, error, forecast, measured, bounded)
+        accuracy = Accuracy(rows, diverged, changed, error, forecast, measured, bounded)
+        if accuracy.diverges_often:
+            return replace(accuracy, measured_excess=max(measured, 2), excess=max(bounded, 2))
+        return accuracy
 
     @cached_property
     def _exact(self) -> Values:

@@ -145,8 +145,9 @@ class _Fusion:
         self, outer: Linear, inner: Multiply, level: int, trial: _Trial
     ) -> Node | None:
         unbiased = replace(outer, bias=np.zeros(outer.size))
-        # A square is cheaper than a product, so it stays one.
-        orders = [] if inner.left == inner.right else [inner.sources, inner.sources[::-1]]
+        # A square is cheaper than a product, so it stays one. Bits stay bits.
+        is_fixed = inner.left == inner.right or inner.of_bits
+        orders = [] if is_fixed else [inner.sources, inner.sources[::-1]]
         for operand, other in orders:
             saved = trial.saved
             scaled = self._term(replace(unbiased, source=operand), level - 1, False, trial)

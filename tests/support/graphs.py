@@ -1,9 +1,13 @@
 """Small graphs, for tests of passes."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from hecompile.ir.factors import Convolution, Dense, Gather
-from hecompile.ir.graph import Add, Graph, Input, Linear, Multiply, Polynomial
+from hecompile.ir.graph import Add, Function, Graph, Input, Linear, Maximum, Multiply, Polynomial
+from hecompile.ir.interpreter import evaluate
+from hecompile.passes.accuracy import Judge
 
 
 def linear(source, *factors, bias=0.0, shape=None):
@@ -46,3 +50,53 @@ def random_graph(seed, nodes=12):
         sources = rng.choice(list(graph)[-3:], 2).tolist()
         graph[f"n{index}"] = makers[rng.integers(len(makers))](*sources)
     return Graph(graph, {"y": f"n{nodes - 1}", "z": str(rng.choice(list(graph)))}).pruned()
+
+
+def relu(rows):
+    return np.maximum(rows, 0)
+
+
+def max_pool(source, shape, width=2):
+    channels, height, length = shape
+    grid = np.arange(np.prod(shape)).reshape(channels, height // width, width, -1, width)
+    windows = grid.transpose(0, 1, 3, 2, 4).reshape(-1, width**2)
+    pooled = (channels, height // width, length // width)
+    return Maximum(source, windows, shape=pooled, origin=("pool",))
+
+
+def perceptron(seed=0, function=relu, sizes=(8, 16, 12, 4)):
+    rng = np.random.default_rng(seed)
+    nodes = {"x": Input(shape=sizes[:1])}
+    for index, (inputs, outputs) in enumerate(pairwise(sizes)):
+        if index:
+            name = f"f{index}"
+            nodes[name] = Function(list(nodes)[-1], function, "F", shape=(inputs,), origin=(name,))
+        nodes[f"dense{index}"] = dense(rng, list(nodes)[-1], inputs, outputs)
+    return Graph(nodes, {"y": list(nodes)[-1]})
+
+
+def small_cnn(seed=0, width=2, pool_first=False):
+    rng, shape = np.random.default_rng(seed), (3, 6, 6)
+    nodes = {"x": Input(shape=(2, 6, 6)), "conv": convolution(rng, "x", (2, 6, 6), 3)}
+    pooled = max_pool("conv" if pool_first else "relu", shape, width)
+    if pool_first:
+        nodes |= {"pool": pooled, "relu": Function("pool", relu, "Relu", shape=pooled.shape)}
+    else:
+        nodes |= {"relu": Function("conv", relu, "Relu", shape=shape), "pool": pooled}
+    nodes["last"] = convolution(rng, list(nodes)[-1], pooled.shape, 2)
+    return Graph(nodes, {"y": "last"})
+
+
+def normal_rows(graph, count, seed=1):
+    rng = np.random.default_rng(seed)
+    return {name: rng.normal(size=(count, graph.nodes[name].size)) for name in graph.inputs}
+
+
+def error_between(graph, original, rows):
+    found, expected = (evaluate(g, rows)["y"] for g in (graph, original))
+    return np.sqrt(np.mean((found - expected) ** 2) / np.mean(expected**2))
+
+
+def judge_of(graph, tolerance, task="regression", count=600, finish=dict):
+    rows = normal_rows(graph, count, seed=2)
+    return Judge(graph, finish, rows, finish(evaluate(graph, rows)), tolerance, task)

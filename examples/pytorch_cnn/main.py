@@ -1,0 +1,63 @@
+"""From an ordinary PyTorch CNN, with ReLU and max-pooling, to encrypted predictions."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from rich.console import Console
+from torch import nn
+
+import hecompile
+from hecompile.report.summary import summary
+
+MNIST = Path(__file__).parents[1] / "cryptonets"
+
+
+def mnist(part: str) -> tuple[torch.Tensor, torch.Tensor]:
+    with np.load(MNIST / f"mnist_{part}.npz") as data:
+        return torch.tensor(data["x"]) / 255, torch.tensor(data["y"], dtype=torch.long)
+
+
+def train(images: torch.Tensor, labels: torch.Tensor) -> nn.Module:
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        nn.Conv2d(1, 8, kernel_size=5, stride=2),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(8 * 6 * 6, 48),
+        nn.ReLU(),
+        nn.Linear(48, 10),
+    )
+    optimizer = torch.optim.Adam(network.parameters(), lr=3e-3)
+    for _ in range(8):
+        for batch in torch.randperm(len(images)).split(64):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(network(images[batch]), labels[batch]).backward()
+            optimizer.step()
+    return network.eval()
+
+
+def main() -> None:
+    images, labels = mnist("train")
+    network = train(images, labels)
+
+    with TemporaryDirectory() as folder:
+        model = Path(folder, "cnn.onnx")
+        torch.onnx.export(network, (images[:1],), model, dynamo=False)
+        program = hecompile.compile(model, calibration=images.numpy())
+    Console().print(summary(program.report), "")
+
+    images, labels = mnist("test")
+    clear = network(images).argmax(1).numpy()
+    simulated = program.simulate(images.numpy()).argmax(1)
+    print(f"PyTorch is right about {np.mean(clear == labels.numpy()):.2%} of the test images")
+    print(f"the simulated circuit agrees with it on {np.mean(simulated == clear):.2%}")
+    print("labels   ", labels[:4].tolist())
+    print("encrypted", program.predict(images[:4].numpy()).argmax(1).tolist())
+
+
+if __name__ == "__main__":
+    main()

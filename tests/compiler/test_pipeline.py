@@ -1,0 +1,167 @@
+import json
+from dataclasses import asdict
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import hecompile
+from hecompile.backends.ckks import lower as ckks
+from tests.support.frontend import model
+from tests.support.networks import normal, reference, relative_error, two_layers
+
+SQUARE = "Mul(h, h)"
+
+
+def test_onnxruntime_the_simulator_and_encryption_agree_on_a_relu_network():
+    source, rows = two_layers(), normal(4000, seed=1)
+    program = hecompile.compile(source, normal(2000), tolerance=0.03)
+    simulated = program.simulate(rows)
+
+    assert np.mean(simulated.argmax(1) != reference(source, rows).argmax(1)) <= 0.03
+    assert np.abs(program.predict(rows[:3]) - simulated[:3]).max() < 2e-3 * np.abs(simulated).max()
+    assert json.loads(json.dumps(asdict(program.report)))["task"] == "classification"
+    assert program.report.notes == ()
+
+
+@pytest.mark.parametrize(("activation", "tolerance"), [("Tanh(h)", 0.01), (SQUARE, 1e-5)])
+def test_a_regression_meets_its_tolerance_on_new_rows(activation, tolerance):
+    source, rows = two_layers(activation, outputs=1), normal(1000, seed=1)
+    program = hecompile.compile(source, normal(1000), tolerance=tolerance)
+
+    assert program.report.task == "regression"
+    assert relative_error(program.simulate(rows), reference(source, rows)) <= tolerance
+
+
+def test_too_much_noise_is_answered_with_more_precision(monkeypatch):
+    lower, asked = ckks.lower, []
+
+    def careless(graph, target):
+        asked.append(target.precision)
+        return lower(graph, type(target)(**vars(target) | {"precision": 300 * target.precision}))
+
+    monkeypatch.setattr(ckks, "lower", careless)
+    report = hecompile.compile(two_layers(SQUARE, 1), normal(500), tolerance=1e-6).report
+
+    assert asked[-1] < asked[0]
+    assert report.disagreement <= 1e-6
+
+
+def test_without_calibration_the_report_says_what_was_assumed():
+    report = hecompile.compile(two_layers(SQUARE)).report
+
+    assert not report.calibrated
+    assert "[-1, 1]" in report.notes[0]
+    assert "made-up rows" in report.notes[1]
+
+
+def test_too_few_rows_are_pointed_out():
+    (note,) = hecompile.compile(two_layers(SQUARE), normal(50)).report.notes
+
+    assert "Too few calibration rows" in note
+    assert "750 rows" in note
+
+
+def test_a_refusal_names_the_layer_the_figure_and_the_way_out():
+    source = two_layers("Sign(h)", outputs=1)
+    source.graph.node[1].name = "step"
+
+    with pytest.raises(hecompile.AccuracyError) as refusal:
+        hecompile.compile(source, backend="ckks")
+
+    assert refusal.match(r"(?s)error of \d+\.\d+%.*'step' \(Sign\).*--calibration.*--tolerance 0\.")
+
+
+def test_what_ckks_cannot_do_goes_to_tfhe():
+    pytest.importorskip("concrete.fhe")
+    source = model("(float[N, 2] x) => (float[N, 1] y) { s = Sign(x)  y = MatMul(s, w) }", w=(2, 1))
+    rows = np.random.default_rng(0).choice([-9, -0.3, 0.3, 9], (400, 2)).astype(np.float32)
+    rows *= np.random.default_rng(1).uniform(1, 2, rows.shape)
+
+    report = hecompile.compile(source, rows, tolerance=0.02).report
+
+    assert report.backend == "tfhe"
+    assert report.backend_reason.startswith("CKKS cannot")
+
+
+def test_rounded_weights_are_held_to_the_tolerance():
+    with pytest.raises(hecompile.AccuracyError, match=r"(?s)powers of two.*--quantize none"):
+        hecompile.compile(two_layers(SQUARE, outputs=1), normal(300), quantize="pow2")
+
+
+def test_several_inputs_allow_a_public_key():
+    source = model("(float[N, 2] a, float[N, 2] b) => (float[N, 2] y) { y = Mul(a, b) }")
+
+    assert hecompile.compile(source).client().public_key is not None
+
+
+def test_calibration_rows_settle_a_free_length(tmp_path):
+    source = model("(float[batch, T] x) => (float[batch, T] y) { y = Mul(x, x) }")
+    np.save(tmp_path / "rows.npy", normal(20))
+
+    for calibration in (normal(20), tmp_path / "rows.npy"):
+        assert hecompile.compile(source, calibration).interface.inputs[0].shape == (6,)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"tolerance": 0},
+        {"tolerance": float("nan")},
+        {"tolerance": "0.1"},
+        {"batch_size": 0},
+        {"batch_size": 1.5},
+        {"input_range": (1, 0)},
+        {"input_range": (0, float("inf"))},
+        {"input_range": 3},
+        {"task": "ranking"},
+        {"backend": ["ckks"]},
+        {"quantize": "int8"},
+        {"security": 80},
+        {"public_key": "yes"},
+        {"memory_bytes": -1},
+    ],
+    ids=str,
+)
+def test_a_senseless_option_is_named_before_the_model_is_read(option):
+    with pytest.raises(hecompile.OptionError, match=f"^{next(iter(option))} must be"):
+        hecompile.compile("absent.onnx", **option)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (normal(1), "only one"),
+        (normal(9, width=5), "has shape"),
+        (np.where(np.arange(9)[:, None] == 4, np.nan, normal(9)), "NaN or empty in row 4"),
+        (np.full((9, 6), np.inf), "outside"),
+        (100 * normal(9), "outside"),
+        ([[1.0] * 6, [1.0]], "differ in length"),
+    ],
+)
+def test_bad_calibration_rows_get_one_clear_error(rows, message):
+    with pytest.raises(hecompile.InputError, match=f"calibration.*{message}"):
+        hecompile.compile(two_layers(), rows, input_range=(-9, 9))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "kept"),
+    [
+        ("mlp_relu", {}, 0.985),
+        ("mlp_relu", {"tolerance": 0.002}, 0.996),
+        ("mlp_sigmoid", {}, 0.985),
+        ("cryptonets", {"quantize": "pow2"}, 0.985),
+    ],
+)
+def test_trained_models_keep_their_predictions(shared, name, options, kept):
+    calibration, test = (
+        np.load(shared / f"data/mnist_{part}.npz")["x"] / np.float32(255)
+        for part in ("calibration", "test")
+    )
+    path = shared / f"models/{name}.onnx"
+    expected = onnxruntime.InferenceSession(path).run(None, {"input": test})[0]
+
+    found = hecompile.compile(path, calibration, **options).simulate(test)
+
+    assert np.mean(found.argmax(1) == expected.argmax(1)) >= kept
+    assert np.isnan(found).any(axis=1).mean() <= 1 / 2000

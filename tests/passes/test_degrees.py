@@ -1,0 +1,45 @@
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+
+from hecompile.ir.graph import Graph
+from hecompile.passes.approximate import Style, approximate
+from hecompile.passes.degrees import DEGREES, find_degrees
+from hecompile.passes.depth import depth
+from hecompile.passes.fuse_linear import fuse_linear
+from tests.support.graphs import error_between, judge_of, normal_rows, perceptron, small_cnn
+
+
+def search(graph, tolerance):
+    return find_degrees(graph, normal_rows(graph, 600), judge_of(graph, tolerance), Style())
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_search_finds_the_least_depth_that_trying_everything_does(seed):
+    graph = perceptron(seed, np.tanh, sizes=(4, 5, 5, 2))
+    rows, judge = normal_rows(graph, 600), judge_of(graph, 0.03)
+    plans = ({"f1": first, "f2": second} for first, second in product(DEGREES[:-2], repeat=2))
+    graphs = (fuse_linear(approximate(graph, plan, rows, Style()).graph) for plan in plans)
+
+    found = search(graph, 0.03).best.approximation.graph
+
+    assert depth(found) == min(depth(g) for g in graphs if judge.test(g).passes)
+    assert error_between(found, graph, normal_rows(graph, 2000, 9)) < 0.03
+
+
+def test_max_pooling_becomes_a_mean_only_where_the_tolerance_allows():
+    loose, tight = (search(small_cnn(), t).best.approximation.degrees["pool"] for t in (0.5, 0.05))
+
+    assert loose == 1 < tight
+
+
+def test_the_layer_at_fault_is_named():
+    graph = perceptron(function=np.tanh)
+    nodes = {**graph.nodes, "f2": replace(graph.nodes["f2"], function=np.sign)}
+
+    outcome = search(Graph(nodes, graph.outputs), 0.01)
+
+    assert not outcome.best.accuracy.passes
+    assert outcome.blame[0][0] == "'f2' (F)"
