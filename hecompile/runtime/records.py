@@ -67,7 +67,7 @@ def _build(kind: Any, value: Any, arrays: Arrays) -> Any:
         choices = {choice.__name__: choice for choice in arguments if choice is not type(None)}
         chosen = choices[value["is"]] if len(choices) > 1 else choices.popitem()[1]
         return _build(chosen, value, arrays)
-    if origin is np.ndarray:
+    if origin in (np.ndarray, NDArray):
         return arrays[value]
     if origin is tuple:
         kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments

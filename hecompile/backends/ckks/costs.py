@@ -11,6 +11,7 @@ from typing import assert_never
 
 from hecompile.runtime.ckks import circuit as c
 from hecompile.runtime.ckks.arithmetic import plain_length
+from hecompile.runtime.ckks.evaluator import WAVE_BYTES
 from hecompile.runtime.ckks.ring import Ring
 from hecompile.runtime.ckks.wire import packed_bytes
 
@@ -178,7 +179,9 @@ def price_block(
         if run.tiled:
             scratch = sum(sizes[index] for index in run.steps) * tile // rates.ring.degree
         else:
-            scratch = prices[run.steps[0]].scratch_bytes
+            scratch, step = prices[run.steps[0]].scratch_bytes, block.instructions[run.steps[0]]
+            if isinstance(step, c.Rescale) and step.source in run.freed:
+                scratch -= max(0, sizes[run.steps[0]] - WAVE_BYTES)
         peak = max(peak, sum(live.values()) + scratch)
         for index in run.freed:
             live.pop(index, None)

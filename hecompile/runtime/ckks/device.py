@@ -63,6 +63,9 @@ class Device(Protocol):
     def empty(self, count: int, parts: int, limbs: int, n: int, lasting: bool = False) -> Stack:
         """Uninitialized. Memory that is not `lasting` is recycled when its last view goes."""
 
+    def discard(self, x: Stack) -> None:
+        """A hint that some whole items of a large stack will not be read again."""
+
     def upload(self, array: NDArray[Any]) -> Uploaded: ...
 
     def download(self, stack: Stack) -> Floats: ...

@@ -14,6 +14,8 @@ from hecompile.runtime.ckks.device import Device, Stack, Window
 from hecompile.runtime.ckks.wire import INPUT, Packed
 from hecompile.runtime.progress import announce
 
+WAVE_BYTES = 1 << 28
+
 
 class Cache:
     """Keeps what it makes while there is room; the rest is made again at each use."""
@@ -128,7 +130,7 @@ class Evaluator:
                     partial(self._run_window, block, run.steps, inputs, values), windows
                 )
             else:
-                values[run.steps[0]] = self._step(block, steps[run.steps[0]], inputs, values)
+                values[run.steps[0]] = self._step(block, run, inputs, values)
             for index in run.freed:
                 values.pop(index, None)
             if n > 2**14 and block is self.machine.circuit.main:
@@ -157,10 +159,11 @@ class Evaluator:
     def _step(
         self,
         block: c.Block,
-        step: c.Instruction,
+        run: c.Run,
         inputs: Mapping[str, Any],
         values: dict[int, Stack],
     ) -> Stack:
+        step = block.instructions[run.steps[0]]
         limbs = range(step.result.limbs)
         match step:
             case c.Receive() if not isinstance(inputs[step.name], Packed):
@@ -171,7 +174,7 @@ class Evaluator:
                 window = Window(limbs, range(self._ring.degree))
                 result = self._pointwise(step, inputs, values, window, None, block.rows)
             case c.Rescale():
-                result = self._rescale(step, values[step.source])
+                result = self._rescale(step, values[step.source], step.source in run.freed)
             case c.Raise():
                 sparse = self._switch_last(values[step.source][:, :, :1], c.Key(c.TO_SPARSE, 1))
                 raised = self._math.raise_modulus(sparse, len(limbs))
@@ -256,9 +259,12 @@ class Evaluator:
 
         return self._expanded.get(key, 16 * count * limbs * n, expand)
 
-    def _in_batches(self, x: Stack, function: Callable[[slice], None]) -> None:
+    def _in_batches(self, x: Stack, function: Callable[[slice], None], first: int = 0) -> None:
         step = max(1, self._device.batch_bytes // (8 * prod(x.shape[1:])))
-        self._device.each(function, [slice(i, i + step) for i in range(0, len(x), step)])
+        stop = first + len(x)
+        self._device.each(
+            function, [slice(i, min(i + step, stop)) for i in range(first, stop, step)]
+        )
 
     def _babies(self, x: Stack, keys: list[c.Key]) -> Stack:
         """Every rotation of `x`, extended, from one decomposition."""
@@ -304,7 +310,7 @@ class Evaluator:
     def _switch_last(self, x: Stack, key: c.Key) -> Stack:
         return self._math.switch_last(x, key, self._samples(key), x.shape[2])
 
-    def _rescale(self, step: c.Rescale, x: Stack) -> Stack:
+    def _rescale(self, step: c.Rescale, x: Stack, is_last_use: bool) -> Stack:
         shape, key = step.result, step.key
         out = self._device.empty(shape.count, shape.parts, shape.limbs, self._ring.degree)
         samples = self._samples(key) if step.special else None
@@ -315,7 +321,12 @@ class Evaluator:
             else:
                 self._math.divide(x[some], 0, shape.limbs, out[some])
 
-        self._in_batches(x, rescale)
+        # The largest stacks of a batch are held once, not twice, by shrinking as the result grows.
+        wave = max(1, WAVE_BYTES // (8 * prod(x.shape[1:])))
+        for start in range(0, len(x), wave):
+            self._in_batches(x[start : start + wave], rescale, start)
+            if is_last_use and len(x) > wave:
+                self._device.discard(x[start : start + wave])
         return out
 
     def _bootstrap(self, step: c.Bootstrap, x: Stack) -> Stack:

@@ -15,7 +15,7 @@ from hecompile.runtime.arrays import Floats, Indices
 from hecompile.runtime.ckks import wire
 from hecompile.runtime.ckks.circuit import IntegerMatrix
 from hecompile.runtime.ckks.cpu import bases, packing, panels, pointwise
-from hecompile.runtime.ckks.cpu.memory import Pool
+from hecompile.runtime.ckks.cpu.memory import Pool, discard
 from hecompile.runtime.ckks.cpu.team import Team
 from hecompile.runtime.ckks.device import Basis, Conversion, Stack, Uploaded, Window
 from hecompile.runtime.ckks.wire import Packed, Words
@@ -59,6 +59,9 @@ class CpuDevice:
 
     def empty(self, count: int, parts: int, limbs: int, n: int, lasting: bool = False) -> Stack:
         return self._pool.empty(count, parts, limbs, n, lasting)
+
+    def discard(self, x: Stack) -> None:
+        discard(x)
 
     def upload(self, array: NDArray[Any]) -> Uploaded:
         return array

@@ -1,5 +1,8 @@
 """Memory for stacks. Fresh pages cost more than the arithmetic on them, so buffers are reused."""
 
+import ctypes
+import mmap
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -22,6 +25,14 @@ def _aligned(size: int, boundary: int) -> memoryview:
 def _odd_lines(size: int) -> int:
     """Rows a power of two apart would compete for the same cache sets."""
     return size | _LINE if size >= 4 * _LINE else size
+
+
+def discard(x: Floats) -> None:
+    """Give the pages under a run of whole items back to the system, where it can take them."""
+    start = x.ctypes.data + -x.ctypes.data % _HUGE_PAGE
+    size = (x.ctypes.data + len(x) * x.strides[0] - start) // _HUGE_PAGE * _HUGE_PAGE
+    if size > 0 and sys.platform == "linux":
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 class Pool:
