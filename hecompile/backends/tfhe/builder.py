@@ -171,7 +171,12 @@ class Builder:
             fine = (largest * wire.span).max() / self._largest_weight / wire.span
             whole = np.where(is_new & rounds, largest, exact)
             limit = np.fmin(np.where(rounds, fine, np.inf), wire.coarsest)
-            unit = whole / np.maximum(1, np.ceil(whole / limit - 1e-9))
+            parts = np.maximum(1, np.ceil(whole / limit - 1e-9))
+            # A lone weight far below an older unit nearly divides it, and so can stay small.
+            weight = np.ceil(largest**2 / (whole * fine))
+            fitted = np.rint(weight * whole / largest)
+            is_lone = rounds & (smallest == largest) & (whole / fitted <= wire.coarsest)
+            unit = whole / np.where(is_lone & (fitted >= 1) & (fitted < parts), fitted, parts)
         return np.where(largest > 0, unit, wire.unit)
 
     def _lift(self, wire: Wire) -> Indices:

@@ -17,7 +17,7 @@ from hecompile.runtime.records import store
 from hecompile.runtime.tfhe import native
 from hecompile.runtime.tfhe.circuit import Circuit, Sum
 from hecompile.runtime.tfhe.parameters import Parameters
-from hecompile.runtime.tfhe.scheme import ClientRecord, ServerRecord, memory_bytes
+from hecompile.runtime.tfhe.scheme import SEEDED_BYTES, ClientRecord, ServerRecord, memory_bytes
 from hecompile.runtime.tfhe.simulator import simulate
 
 _LOOKUP_COST = {3: 0.7, 4: 1, 5: 2.3, 6: 5.4, 7: 13, 8: 32}
@@ -25,12 +25,17 @@ _EXTRA_LOOKUPS = ((0, 0), (1, 0), (1, 0.25), (1, 0.5), (1, 1), (2, 0), (4, 0))
 """Coarse lookups, and the share of staggered ones."""
 _EXACT_WEIGHT_BITS = (7, 10, 13)
 _MOST_CAUTION = 8
+_FEW_LEVELS = 2
+"""With fewer, a lookup leaves too much noise for any useful weights."""
+_NARROWING_LOSS = 0.3
+"""The share of the tolerance that narrower weights may use up."""
 _MOST_LOOKUPS = 100_000
 _SAMPLE_ELEMENTS, _FEWEST_ROWS = 1 << 24, 256
 # Measured on one core of an AMD EPYC (Zen 3).
 _SECONDS_PER_OPERATION = 1.85e-10  # as Concrete counts them
 _SECONDS_PER_KEY_BYTE = 1e-9
-_SECONDS_PER_INPUT_BYTE = 3e-9
+_SECONDS_PER_INPUT_BYTE = 2e-8
+_SECONDS_PER_PRODUCT_BYTE = 1e-10
 
 
 def lower(graph: Graph, target: Target, judge: Judge) -> Lowered:
@@ -50,7 +55,7 @@ def lower(graph: Graph, target: Target, judge: Judge) -> Lowered:
     _check_size(graph)
     rows = slice(max(_FEWEST_ROWS, _SAMPLE_ELEMENTS // elements(graph)))
     target = replace(target, samples=take(target.samples, rows))
-    quantized, compiled = _narrow_weights(graph, target, judge, _search(graph, target, judge))
+    quantized, compiled = _narrow_weights(graph, target, judge, *_search(graph, target, judge))
 
     circuit = quantized.circuit
     figures = _figures(quantized, compiled, target.batch_size)
@@ -61,11 +66,11 @@ def lower(graph: Graph, target: Target, judge: Judge) -> Lowered:
             f"{figures.estimated_memory_bytes / 1e9:.1f} GB of memory, and {allowed / 1e9:.1f} GB "
             "are allowed; raise --tolerance, or use --backend ckks"
         )
-    client = store(ClientRecord(circuit.ports, compiled.description))
-    return Lowered("tfhe", client, store(ServerRecord(circuit, compiled.description)), figures)
+    server = ServerRecord(circuit, compiled.description)
+    return Lowered("tfhe", store(ClientRecord.of(server)), store(server), figures)
 
 
-def _search(graph: Graph, target: Target, judge: Judge) -> Quantized:
+def _search(graph: Graph, target: Target, judge: Judge) -> tuple[Quantized, float]:
     tried: list[tuple[Accuracy, Widths]] = []
     caution, useless = 1.0, set()
     for widths in _candidates(graph):
@@ -77,7 +82,7 @@ def _search(graph: Graph, target: Target, judge: Judge) -> Quantized:
             quantized = quantize(graph, target, replace(widths, caution=caution))
             accuracy = _measure(quantized, judge)
             if accuracy.passes:
-                return quantized
+                return quantized, accuracy.excess
             tried.append((accuracy, widths))
             if not accuracy.diverges_often or caution >= _MOST_CAUTION:
                 break
@@ -94,18 +99,20 @@ def _search(graph: Graph, target: Target, judge: Judge) -> Quantized:
 
 
 def _narrow_weights(
-    graph: Graph, target: Target, judge: Judge, best: Quantized
+    graph: Graph, target: Target, judge: Judge, best: Quantized, excess: float
 ) -> tuple[Quantized, native.Compiled]:
     """Smaller weights multiply the noise less, which now and then buys cheaper parameters."""
     announce("Choosing TFHE parameters")
     widths, compiled = best.widths, native.compile_circuit(best.circuit)
-    for fewer in (1, 2) if best.circuit.lookups else ():
-        narrower = quantize(graph, target, replace(widths, weight_bits=widths.weight_bits - fewer))
-        if not _measure(narrower, judge).passes:
+    for weight_bits in reversed(range(widths.weight_bits - 3, widths.weight_bits)):
+        if Parameters(compiled.description).summary().get("decomposition_levels", 0) <= _FEW_LEVELS:
+            break
+        narrower = quantize(graph, target, replace(widths, weight_bits=weight_bits))
+        if _measure(narrower, judge).excess > min(1, excess + _NARROWING_LOSS):
             break
         cheaper = native.compile_circuit(narrower.circuit)
         if cheaper.feedback.complexity < 0.9 * compiled.feedback.complexity:
-            return narrower, cheaper
+            best, compiled = narrower, cheaper
     return best, compiled
 
 
@@ -155,7 +162,7 @@ def _figures(quantized: Quantized, compiled: native.Compiled, rows: int) -> Figu
     )
     return Figures(
         depth=quantized.longest_chain,
-        request_bytes=rows * sum(parameters.input_bytes),
+        request_bytes=rows * SEEDED_BYTES * sum(len(port.low) for port in circuit.ports.entries),
         response_bytes=rows * sum(parameters.output_bytes),
         evaluation_key_bytes=parameters.key_bytes,
         estimated_seconds=rows * seconds,
@@ -175,6 +182,7 @@ def _other_seconds(circuit: Circuit, parameters: Parameters) -> float:
     """Transforming the keys, expanding the inputs, and the sums."""
     sums = (step for step in circuit.steps if isinstance(step, Sum))
     products = sum(len(term.weights) for step in sums for term in step.terms)
-    inputs = sum(len(port.low) for port in circuit.ports.entries)
-    ciphertexts = _SECONDS_PER_INPUT_BYTE * (inputs + products / 30) * parameters.ciphertext_bytes
-    return _SECONDS_PER_KEY_BYTE * parameters.expanded_key_bytes + ciphertexts
+    inputs = sum(map(len, circuit.read_elements))
+    for_each_byte = _SECONDS_PER_INPUT_BYTE * inputs + _SECONDS_PER_PRODUCT_BYTE * products
+    keys = _SECONDS_PER_KEY_BYTE * parameters.expanded_key_bytes
+    return keys + for_each_byte * parameters.ciphertext_bytes

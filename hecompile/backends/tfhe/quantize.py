@@ -176,7 +176,7 @@ class _Quantizer:
     def _leave(self, name: str, form: Form, exact: Floats) -> None:
         """Steps and offsets are rounded coarsely, since the client learns them."""
         error = np.sqrt(np.nanmean((form.samples - exact) ** 2))
-        share = min(self.target.precision, 2.0 ** -(self.widths.weight_bits + 2))
+        share = 2.0 ** -(self.widths.weight_bits + 3)
         low, high = form.bounds()
         width = max((high - low).max(), np.abs(high).max() * share, 1e-30)
         wanted = max(error, share * np.nanmax(np.abs(exact)), width / 2**_MOST_OUTPUT_BITS)

@@ -92,9 +92,8 @@ def _both_classes(kind: str, score: Tensor, is_share: bool) -> Value:
 def _side(score: Tensor, is_share: bool, leaves: Floats, labels: NDArray[Any]) -> Tensor:
     threshold = 0.5 if is_share else 0.0
     if is_share and (vote := _vote(leaves)):
-        # A tie goes whichever way float32 rounds the sum of half the votes.
-        sums = np.cumsum(np.full(round(1 / vote) + 1, vote, np.float32))
-        threshold = (np.count_nonzero(sums <= 0.5) + 0.5) * vote
+        # A tie goes to the first class. In onnxruntime it depends on the number of threads.
+        threshold += vote / 4
     return label_at(apply("Greater", score, threshold), labels)
 
 

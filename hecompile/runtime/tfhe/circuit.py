@@ -7,6 +7,7 @@ lower half. The compiler relies on that, both to save a bit and to notice values
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -116,7 +117,7 @@ class Ports:
 
 @dataclass(frozen=True, eq=False)
 class Circuit:
-    """The entries are the first wires, and each step makes one more."""
+    """The entries are the first wires, which only sums read. Each step makes one more."""
 
     ports: Ports
     lookup_bits: int
@@ -127,15 +128,16 @@ class Circuit:
     def __post_init__(self) -> None:
         # Native code is generated from these indices, so none is taken on trust.
         _require(1 <= self.lookup_bits <= MOST_LOOKUP_BITS, "the width of a lookup")
-        sizes = self.sizes
+        sizes, entries = self.sizes, len(self.ports.entries)
         for wire, step in self.numbered_steps():
             _require(step.size > 0, "an empty step")
             if isinstance(step, Lookup):
+                _require(step.source >= entries, "a lookup's source")
                 _check_lookup(step, sizes[:wire], self.lookup_bits)
             else:
                 _check_sum(step, sizes[:wire])
         wanted = [size for _, size in self.ports.results]
-        _require([sizes[w] for w in self.results if w >= 0] == wanted, "the size of a result")
+        _require([sizes[w] for w in self.results if w >= entries] == wanted, "the size of a result")
 
     @property
     def sizes(self) -> list[int]:
@@ -145,13 +147,22 @@ class Circuit:
     def lookups(self) -> int:
         return sum(step.size for step in self.steps if isinstance(step, Lookup))
 
+    @cached_property
+    def read_elements(self) -> list[Indices]:
+        """For each entry, the elements that some sum reads. Trees leave most of theirs alone."""
+        terms = [term for step in self.steps if isinstance(step, Sum) for term in step.terms]
+        return [
+            np.unique(np.concatenate([[0], *(t.columns for t in terms if t.source == wire)]))
+            for wire in range(len(self.ports.entries))
+        ]
+
     def numbered_steps(self) -> Iterator[tuple[int, Sum | Lookup]]:
         return enumerate(self.steps, len(self.ports.entries))
 
 
 def _check_lookup(step: Lookup, sizes: list[int], bits: int) -> None:
     _require(_is_integer(step.tables, 2) and _is_integer(step.choice, 1), "a lookup's arrays")
-    _require(step.source >= 0 and sizes[step.source] == step.size, "a lookup's source")
+    _require(sizes[step.source] == step.size, "a lookup's size")
     _require(step.tables.shape[1] == 1 << bits, "the length of a table")
     _require(step.choice.min() >= 0 and step.choice.max() < len(step.tables), "a choice of table")
 

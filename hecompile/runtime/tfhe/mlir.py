@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hecompile.runtime.arrays import Indices
-from hecompile.runtime.tfhe.circuit import WIDTH, Circuit, Lookup, Sum
+from hecompile.runtime.tfhe.circuit import WIDTH, Circuit, Lookup, Sum, Term
 
 FUNCTION = "main"
 _DENSE_SHARE = 1 / 4
@@ -51,6 +51,7 @@ def batches(matrix: Any) -> Iterator[Batch]:
 
 
 def to_mlir(circuit: Circuit) -> str:
+    """Its arguments are the `read_elements` of each entry, since expanding a seed takes time."""
     return _Writer(circuit).program()
 
 
@@ -69,8 +70,9 @@ class _Writer:
     def __init__(self, circuit: Circuit) -> None:
         self.circuit = circuit
         self.lines: list[str] = []
+        self.sizes = circuit.sizes
         self.wires = [
-            _Value(f"%in{at}", port.low.shape) for at, port in enumerate(circuit.ports.entries)
+            _Value(f"%in{at}", read.shape) for at, read in enumerate(circuit.read_elements)
         ]
 
     def program(self) -> str:
@@ -95,14 +97,14 @@ class _Writer:
 
     def _sum(self, step: Sum) -> _Value:
         shape = (step.size,)
-        products = (
-            self._product(term.matrix(self.wires[term.source].shape[0]), self.wires[term.source])
-            for term in step.terms
-        )
+        products = map(self._product, step.terms)
         total = reduce(lambda a, b: self._operation("add_eint", shape, a, b), products)
         return self._operation("add_eint_int", shape, total, self._constant(step.bias))
 
-    def _product(self, matrix: Any, source: _Value) -> _Value:
+    def _product(self, term: Term) -> _Value:
+        matrix, source = term.matrix(self.sizes[term.source]), self.wires[term.source]
+        if term.source < len(self.circuit.read_elements):
+            matrix = matrix[:, self.circuit.read_elements[term.source]]
         parts, rows = [], []
         for batch in batches(matrix):
             gathered = self._gather(source, batch.columns[:, None])

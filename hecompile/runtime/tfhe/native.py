@@ -71,6 +71,11 @@ def compile_circuit(circuit: Circuit, device: str = "cpu", like: str | None = No
     options.set_loop_parallelize(True)
     options.set_compress_evaluation_keys(True)
     options.set_compress_input_ciphertexts(True)
+    # Concrete's cost model overlooks that wider keys no longer stream from memory fast enough.
+    narrow = library.RangeRestriction()
+    for dimension in (1, 2):
+        narrow.add_available_glwe_dimension(dimension)
+    options.set_range_restriction(narrow)
     if like is not None and circuit.lookups:
         options.set_keyset_restriction(program_info(like).get_keyset_info().get_restriction())
     with _scratch_folder() as folder:

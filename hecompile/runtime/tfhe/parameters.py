@@ -1,6 +1,7 @@
 """What Concrete's description of keys and ciphertexts implies, and whether it is safe."""
 
 import json
+from copy import deepcopy
 from math import prod
 from typing import Any
 
@@ -21,7 +22,6 @@ class Parameters:
             self.dimensions = [key["params"]["lweDimension"] for key in keys["lweSecretKeys"]]
             self._bootstrap = [key["params"] for key in keys["lweBootstrapKeys"]]
             self._switch = [key["params"] for key in keys["lweKeyswitchKeys"]]
-            self.input_bytes = [_gate_bytes(gate) for gate in circuit["inputs"]]
             self.output_bytes = [_gate_bytes(gate) for gate in circuit["outputs"]]
             secure = self._is_secure(keys, circuit["inputs"])
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
@@ -56,6 +56,14 @@ class Parameters:
             found["polynomial_size"] = key["polynomialSize"]
             found["decomposition_levels"] = key["levelCount"]
         return found
+
+    def with_input_sizes(self, sizes: list[int]) -> str:
+        whole = deepcopy(self._whole)
+        for gate, size in zip(whole["circuits"][0]["inputs"], sizes, strict=True):
+            kind = gate["typeInfo"]["lweCiphertext"]
+            for shape in gate["rawInfo"]["shape"], kind["abstractShape"], kind["concreteShape"]:
+                shape["dimensions"][0] = size
+        return json.dumps(whole)
 
     def without_evaluation_keys(self) -> str:
         """A description from which Concrete makes the secrets alone, which takes no time."""

@@ -1,9 +1,11 @@
 """TFHE for `Client` and `Server`. A chunk is one row, and each value is its own ciphertext."""
 
+import struct
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,7 +13,7 @@ import psutil
 from numpy.typing import NDArray
 
 from hecompile.errors import FileError, InputError, OptionError, ResourceError
-from hecompile.runtime.arrays import Arrays, Floats, Values
+from hecompile.runtime.arrays import Arrays, Floats, Indices, Values
 from hecompile.runtime.records import Stored, restore
 from hecompile.runtime.tfhe import native
 from hecompile.runtime.tfhe.circuit import Circuit, Ports
@@ -19,6 +21,8 @@ from hecompile.runtime.tfhe.mlir import FUNCTION
 from hecompile.runtime.tfhe.parameters import Parameters
 from hecompile.runtime.tfhe.simulator import simulate
 
+SEEDED_BYTES = 24
+"""An input ciphertext: the seed of its mask, and its body."""
 _MOST_FRAMING_BYTES = 4096
 
 
@@ -26,6 +30,13 @@ _MOST_FRAMING_BYTES = 4096
 class ClientRecord:
     ports: Ports
     description: str
+
+    @classmethod
+    def of(cls, server: "ServerRecord") -> "ClientRecord":
+        """The client encrypts whole inputs, and does not learn which elements are read."""
+        ports = server.circuit.ports
+        sizes = [len(port.low) for port in ports.entries]
+        return cls(ports, Parameters(server.description).with_input_sizes(sizes))
 
 
 @dataclass(frozen=True)
@@ -103,8 +114,11 @@ class _KeyHolder:
                 f"a row of {name!r} is outside the compiled range; compile with a wider "
                 "--input-range"
             )
+        return {"ciphertexts": _payload(self.message(position, integers), len(integers))}
+
+    def message(self, position: int, integers: Indices) -> NDArray[np.uint8]:
         value = native.concrete().Value(integers)
-        return {"ciphertexts": _array(self._circuit().prepare_input(value, position))}
+        return _array(self._circuit().prepare_input(value, position))
 
     def decrypt(self, response: Arrays, rows: int) -> Values:
         circuit = self._circuit()
@@ -138,6 +152,13 @@ class TfheServer:
         _require_memory(memory_bytes(self.circuit, self.parameters), "running this program")
         return _Evaluator(self, self._compiled[device], key, threads)
 
+    @cached_property
+    def blank_messages(self) -> list[NDArray[np.uint8]]:
+        """Concrete's own framing for each argument, so that it never parses a client's."""
+        client = TfheClient(ClientRecord(self.circuit.ports, self._description))
+        holder = client.key_holder(client.make_secret())
+        return [holder.message(at, 0 * read) for at, read in enumerate(self.circuit.read_elements)]
+
     def _compile(self, device: str) -> native.Compiled:
         with _reading("the program"):
             compiled = native.compile_circuit(self.circuit, device, like=self._description)
@@ -161,20 +182,27 @@ class _Evaluator:
         self._running = threading.Lock()
 
     def run(self, inputs: Mapping[str, Arrays]) -> Arrays:
-        entries, sizes = self._server.circuit.ports.entries, self._server.parameters.input_bytes
+        circuit, arguments = self._server.circuit, []
         with _reading("the request"), self._running:
-            arguments = [
-                _ciphertexts(inputs[port.name]["ciphertexts"], size)
-                for port, size in zip(entries, sizes, strict=True)
-            ]
+            for port, read, blank in zip(
+                circuit.ports.entries,
+                circuit.read_elements,
+                self._server.blank_messages,
+                strict=True,
+            ):
+                sent = inputs[port.name]["ciphertexts"].view(np.uint8)
+                message = blank.copy()
+                _payload(message, len(read))[:] = sent.reshape(len(port.low), SEEDED_BYTES)[read]
+                arguments.append(native.concrete().TransportValue.deserialize(message.tobytes()))
             results = self._compiled.call(arguments, self._keys, self._threads)
         return {str(at): _array(result) for at, result in enumerate(results)}
 
 
 def memory_bytes(circuit: Circuit, parameters: Parameters) -> int:
     """The keys as sent, expanded and transformed, and a few copies of every wire."""
+    wires = sum(map(len, circuit.read_elements)) + sum(step.size for step in circuit.steps)
     keys = 2 * parameters.key_bytes + 2 * parameters.expanded_key_bytes
-    return keys + 3 * sum(circuit.sizes) * parameters.ciphertext_bytes
+    return keys + 3 * wires * parameters.ciphertext_bytes
 
 
 def _require_memory(needed: int, purpose: str) -> None:
@@ -187,6 +215,14 @@ def _require_memory(needed: int, purpose: str) -> None:
 
 def _array(serializable: Any) -> NDArray[np.uint8]:
     return np.frombuffer(serializable.serialize(), np.uint8)
+
+
+def _payload(message: NDArray[np.uint8], count: int) -> NDArray[np.uint8]:
+    """The ciphertexts in a Cap'n Proto message, which follow the pointer to that many bytes."""
+    size = count * SEEDED_BYTES
+    pointer = struct.pack("<II", 1, size << 3 | 2)
+    start = message.tobytes().index(pointer) + len(pointer)
+    return message[start : start + size].reshape(count, SEEDED_BYTES)
 
 
 def _content(array: NDArray[Any], payload_bytes: int) -> bytes:

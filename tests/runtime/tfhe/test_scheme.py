@@ -37,9 +37,9 @@ from tests.support.tfhe import needs_concrete, perceptron, rows_for, target_for
 
 def parties(circuit):
     description = native.compile_circuit(circuit).description
-    client_half = store(scheme.ClientRecord(circuit.ports, description))
-    server_half = store(scheme.ServerRecord(circuit, description))
-    client, server = scheme.load_client(client_half), scheme.load_server(server_half)
+    record = scheme.ServerRecord(circuit, description)
+    client = scheme.load_client(store(scheme.ClientRecord.of(record)))
+    server = scheme.load_server(store(record))
     secret = client.make_secret()
     key = dict(client.key_holder(secret).evaluation_key())
     holder, evaluator = client.key_holder(secret), server.evaluator(key, "cpu", 1)
@@ -59,7 +59,7 @@ def table_circuit():
     """Eight whole numbers below 8, mixed, through tables of four entries, and mixed again."""
     rng = np.random.default_rng(0)
     mixing = np.diag(rng.choice([-1, 1], 8)) + np.eye(8, k=3, dtype=np.int64) * 2
-    mixing[5] = 0
+    mixing[5] = mixing[:, 2] = 0
     cell, unit = 1 << (WIDTH - 2), 1 << (WIDTH - 8)
     steps = (
         Sum((term(0, mixing * (cell >> (INPUT_BITS - 3))),), np.arange(8) * cell),
@@ -150,7 +150,7 @@ def test_a_network_is_right_and_a_far_row_raises_the_alarm():
 @needs_concrete
 def test_keys_and_inputs_are_fresh_and_compressed(tables):
     first, second = (tables.holder.encrypt("x", np.ones((1, 8)))["ciphertexts"] for _ in range(2))
-    assert first.nbytes < 600 and np.count_nonzero(first != second) > 8 * 20
+    assert first.nbytes == 8 * 24 and np.count_nonzero(first != second) > 8 * 20
     assert not np.array_equal(tables.client.make_secret()["0"], tables.secret["0"])
     assert tables.key["keys"].nbytes < tables.client.parameters.expanded_key_bytes / 3
 
@@ -166,7 +166,7 @@ def test_threads_are_honoured(tables):
 @needs_concrete
 def test_malformed_arrays_are_refused(tables):
     request = tables.holder.encrypt("x", np.ones((1, 8)))["ciphertexts"]
-    for broken in (request[:-200], np.zeros_like(request), np.full_like(request, 255)):
+    for broken in (request[:-1], request.astype(float), request[0, 0]):
         with pytest.raises(FileError, match="request"):
             tables.evaluator.run({"x": {"ciphertexts": broken}})
     for broken in (tables.key["keys"][:1000], np.zeros_like(tables.key["keys"])):
