@@ -67,16 +67,18 @@ def _print(results: Results) -> None:
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False)
+    outputs = results.interface.outputs
+    common = f"{outputs[0].name}_" if len(outputs) == 1 else ""
     for name in ["row", *header]:
-        table.add_column(Text(name), justify="right", overflow="fold")
+        table.add_column(Text(name.removeprefix(common)), justify="right")
     for row, line in enumerate(lines):
         scores = [cell for cell in line if isinstance(cell, float)]
         best = max(scores) if len(scores) > 1 else None
         cells = (
-            Text(f"{cell:.4g}", "bold" if cell == best else "")
+            Text(f"{cell:.5g}", "bold" if cell == best else "")
             if isinstance(cell, float)
             else Text(str(cell))
             for cell in line
         )
         table.add_row(str(row), *cells)
-    Console().print(table)
+    Console(width=10_000).print(table)  # A line may wrap, but no number may be cut.

@@ -1,6 +1,7 @@
 """The command that says what a file is."""
 
 import json
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated
 
@@ -26,9 +27,10 @@ def inspect(
     facts.pop("report", None)
     width = max(map(len, facts))
     for name, value in facts.items():
-        for position, item in enumerate(value if isinstance(value, list) else [value]):
-            label = "" if position else name.replace("_", " ")
-            text = (
-                ", ".join(f"{k} {v}" for k, v in item.items()) if isinstance(item, dict) else item
-            )
-            print(printable(f"{label:{width}}  {text}"))
+        items = value if isinstance(value, list) else [value]
+        if all(isinstance(item, dict) for item in items):
+            lines = [", ".join(f"{key} {part}" for key, part in item.items()) for item in items]
+        else:
+            lines = [", ".join(map(str, items))]
+        for label, line in zip_longest([name.replace("_", " ")], lines, fillvalue=""):
+            print(printable(f"{label:{width}}  {line}"))

@@ -24,7 +24,7 @@ class Header:
     """The circuit inputs of a request. Each chunk has one block for each, in this order."""
 
     def __post_init__(self) -> None:
-        if self.rows < 0 or self.rows_per_chunk < 1:
+        if not (0 <= self.rows < 2**53 and 0 < self.rows_per_chunk < 2**53):
             raise ValueError("a count of rows is out of range")
 
     @property

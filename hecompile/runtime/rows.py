@@ -32,6 +32,9 @@ def arrange(
 ) -> dict[str, NDArray[Any]]:
     """Each input as `[rows, *shape]`, uncopied. With `partial`, some inputs may be absent."""
     names = [spec.name for spec in inputs]
+    if len(inputs) > 1 and hasattr(rows, "columns"):  # A data frame, with a column for each input.
+        frame: Any = rows
+        rows = {name: frame[name] for name in names if name in frame.columns}
     if not isinstance(rows, Mapping):
         if len(inputs) > 1:
             raise InputError(
@@ -130,8 +133,8 @@ def _problems(array: NDArray[Any], spec: ModelInput, accepted: Range) -> Iterato
         yield (
             f"{subject} is outside the compiled range in {name_rows(outside)}: row {row} holds "
             f"{values[at]:g} at element {at}, which may be {least[at]:g} to {most[at]:g}. Scale "
-            "the rows as the model's training data was scaled, or compile again with --calibration "
-            "or --input-range that covers them"
+            "the rows as the training data was scaled (--divide-by can), or compile again with "
+            "--calibration or --input-range that covers them"
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import typer
+from rich.text import Text
 
 import hecompile
 from hecompile import cli
@@ -76,6 +77,14 @@ def test_a_model_alone_compiles_and_predicts(run, tmp_path):
         assert_right(np.array(printed["outputs"]["y"]), rows(3))
     table = run("predict net.fhe x.npy").out.splitlines()
     assert_right(np.loadtxt(table, delimiter=",", skiprows=1), rows(3))
+
+
+def test_a_terminal_gets_a_table(run, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    header, *lines = Text.from_ansi(run("predict p x.npy").out).plain.splitlines()
+    assert header.split() == ["row", "0", "1", "2"]
+    assert_right(np.loadtxt(lines)[:, 1:], rows(3))
 
 
 def test_compile_options_reach_the_program(run):

@@ -44,6 +44,16 @@ def test_several_inputs_go_by_name_and_need_equal_rows():
             arrange(rows, PAIR)
 
 
+def test_a_data_frame_gives_each_input_its_column():
+    class Frame:
+        columns = ("id", "b", "a")
+
+        def __getitem__(self, name):
+            return np.full((3, 2 if name == "a" else 1), len(name))
+
+    assert [array.shape for array in arrange(Frame(), PAIR).values()] == [(3, 2), (3,)]
+
+
 def test_one_message_names_every_bad_row():
     a, b = np.full((600_000, 2), 0.5), np.ones(600_000)
     a[[1, 599_999], 0], a[4:7, 1], a[9, 0], b[3] = np.nan, 255, -np.inf, 0.5

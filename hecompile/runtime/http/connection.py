@@ -27,6 +27,9 @@ P = TypeVar("P", bound=Parcel)
 
 _LARGEST_REPLY_BYTES = 8 << 30
 _LONGEST_ERROR_BYTES = 2000
+_DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
+_PASSING = (408, 429, protocol.BUSY)
+"""Refusals that a later attempt may not meet."""
 
 
 class Connection:
@@ -112,7 +115,7 @@ class Connection:
             if status in (200, 204):
                 return reply
             lacks_key = status == protocol.UNKNOWN_KEY and route == protocol.RUN_ROUTE
-            if time.monotonic() > deadline or not (lacks_key or status in (429, protocol.BUSY)):
+            if time.monotonic() > deadline or not (lacks_key or status in _PASSING):
                 raise ServiceError(f"{self.url} answered {status}: {_reason(reply)}")
             time.sleep(random.uniform(0, pause))
             pause = min(2 * pause, 2)
@@ -136,7 +139,7 @@ class Connection:
                         raise ServiceError(f"the reply of {self.url} is over the limit of 8 GiB")
                 return reply.status_code, got.view()
         except httpx.HTTPError as error:
-            dropped = isinstance(error, httpx.ReadError | httpx.RemoteProtocolError)
+            dropped = isinstance(error, _DROPPED)
             if dropped and may_repeat:  # The server may just have closed an idle connection.
                 return self._exchange(method, route, body, may_repeat=False)
             raise ServiceError(
