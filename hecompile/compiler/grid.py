@@ -7,8 +7,8 @@ from hecompile.frontend import Imported
 from hecompile.frontend.trees import refinements
 from hecompile.passes.rewrite import take
 
-_GRID_SHARE = 0.5
-"""How much of the tolerance a grid may use."""
+_GRID_SHARE, _MADE_UP_SHARE = 0.5, 1.5
+"""How much of the tolerance a grid may use. Made-up rows crowd its thresholds more."""
 
 
 def start(model: Imported, calibration: Calibration | None, options: Options) -> Job:
@@ -18,12 +18,21 @@ def start(model: Imported, calibration: Calibration | None, options: Options) ->
         return Job.start(model, sample, options)
 
     # A few real rows may all miss the cells that hold a threshold. Rows from all over do not.
-    checks = [sample, made_up_sample(coarsest, sample.ranges)] if sample.calibrated else [sample]
+    checks = [(sample, _GRID_SHARE)]
+    if sample.calibrated:
+        checks.append((made_up_sample(coarsest, sample.ranges), _MADE_UP_SHARE))
     fitting = take(sample.rows, slice(sample.held_out, None)) if sample.calibrated else None
+    best: tuple[float, Job] | None = None
     for imported, description in refinements(model, options.batch_size, fitting):
-        job = Job.start(imported, sample, options)
-        job = job.after("compare on a grid", f"the client places its rows on {description}")
-        judges = (Job.start(imported, rows, options).judge for rows in checks)
-        if all(judge.test(imported.graph).excess <= _GRID_SHARE for judge in judges):
+        jobs = [Job.start(imported, rows, options) for rows, _ in checks]
+        excess = max(
+            job.judge.test(job.graph).excess / share
+            for job, (_, share) in zip(jobs, checks, strict=True)
+        )
+        if best is None or excess <= 1 or excess < 0.9 * best[0]:
+            change = f"the client places its rows on {description}"
+            best = excess, jobs[0].after("compare on a grid", change)
+        if excess <= 1:
             break
-    return job
+    assert best
+    return best[1]

@@ -20,9 +20,10 @@ SCORE_SLACK = 10
 _ROWS_PER_DIVERGENCE = 2000
 _FAR = 8  # A row has diverged if an output is this many times the largest of the model's.
 _STANDARD_ERRORS = 2
-_FORECAST_MARGIN = 1.2
+_FORECAST_ERRORS, _WIDEST_MARGIN = 1.4, 2.5
 _FORECAST_ELEMENTS = 1 << 19
-_BLEND = 0.2
+_BLEND, _FEWEST_BLENDS = 0.175, 1200
+"""This share makes a ResNet as unsure of its training images as it is of new ones."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,9 @@ class Judge:
             changes = int(self._changed(found, expected).sum()) + diverged
             changed, forecast = changes / rows, (changes + _STANDARD_ERRORS * changes**0.5) / rows
             if max(_relative_error(*pair) for pair in inner)[0] > self.tolerance / SCORE_SLACK:
-                forecast = max(forecast, _FORECAST_MARGIN * self._forecast(outputs, exact))
+                # The fewer changes the tolerance allows on these rows, the less they can show.
+                margin = min(1 + _FORECAST_ERRORS / (rows * self.tolerance) ** 0.5, _WIDEST_MARGIN)
+                forecast = max(forecast, margin * self._forecast(outputs, exact))
             measured = max(changed / self.tolerance, measured / SCORE_SLACK)
             bounded = max(forecast / self.tolerance, bounded / SCORE_SLACK)
         accuracy = Accuracy(rows, diverged, changed, error, forecast, measured, bounded)
@@ -145,7 +148,12 @@ class Judge:
         rows = count(expected)
         pairs = {n: (found[n].reshape(rows, -1), y.reshape(rows, -1)) for n, y in expected.items()}
         changes = [(a != b).any(axis=1) for n, (a, b) in pairs.items() if n not in self._scores]
-        for name, (ours, theirs) in () if changes else pairs.items():
+        if changes:
+            # A forest's votes can tie, and rounding then picks the model's own label.
+            tops = [np.sort(pairs[name][1], axis=1)[:, -2:] for name in self._scores]
+            ties = [np.isclose(top[:, 0], top[:, 1], 1e-6, 0) for top in tops if top.shape[1] > 1]
+            return np.asarray(np.any(changes, axis=0) & ~np.any(ties, axis=0))
+        for name, (ours, theirs) in pairs.items():
             if theirs.shape[1] > 1:
                 # A tie in the model's own scores has several right answers.
                 changes.append(theirs[np.arange(rows), ours.argmax(axis=1)] < theirs.max(axis=1))
@@ -160,12 +168,13 @@ class Judge:
 
         Calibration rows are often training rows, of which a model is surer than of new ones.
         """
-        shares = np.random.default_rng(0).uniform(0, _BLEND, (count(self.inputs), 1))
-        mixed = {n: x + shares * (np.roll(x, 1, axis=0) - x) for n, x in self.inputs.items()}
-        outputs = evaluate(self.graph, mixed)
+        rows = count(self.inputs)
+        own = np.arange(max(rows, _FEWEST_BLENDS)) % rows
+        other = np.random.default_rng(0).permutation(own)
+        mixed = {n: (1 - _BLEND) * x[own] + _BLEND * x[other] for n, x in self.inputs.items()}
         return {
-            key: np.where(np.isfinite(values), values, self._exact[key])
-            for key, values in outputs.items()
+            key: np.where(np.isfinite(values), values, self._exact[key][own])
+            for key, values in evaluate(self.graph, mixed).items()
         }
 
     def _forecast(self, outputs: Values, exact: Values) -> float:

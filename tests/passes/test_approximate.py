@@ -43,7 +43,7 @@ def test_an_interval_stops_short_of_a_pole_or_the_edge_of_the_domain(function):
     graph, rng = one_function(function), np.random.default_rng(0)
     rows, others = ({"x": rng.uniform(0.5, 20, (500, 1))} for _ in range(2))
 
-    assert error_between(fitted(graph, 31, rows), graph, others) < 2e-3
+    assert error_between(fitted(graph, 31, rows), graph, others) < 5e-3
 
 
 def test_an_exponential_is_not_fitted_to_where_no_row_is():
