@@ -152,6 +152,7 @@ def cluster(bench):
 
         with listening(kill):
             response = server.run(request)
+        server.close()
     bench.require_right(client.decrypt(response), indices)
     return figures | {"speedup": figures["seconds_on_1"] / figures["seconds_on_2"]}
 

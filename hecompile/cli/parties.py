@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -90,8 +91,9 @@ def run(
     with showing_progress():
         parts = [hecompile.Request.load(request) for request in requests]
         server = hecompile.Server.load(program, key, device.value, threads, cluster)
-        response = server.run_lazily(parts)
-        response.save(output)
+        with closing(server):
+            response = server.run_lazily(parts)
+            response.save(output)
     _report(response, output, as_json)
 
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import secrets
+import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -21,76 +22,89 @@ from hecompile.runtime.progress import announce
 from hecompile.runtime.server import Server
 
 with needing("cluster"):
-    import dask
     import distributed
 
 _CONNECT_SECONDS = 10
 _SECONDS_WITHOUT_WORKERS = 60
-_ATTEMPTS = 10
+_ATTEMPTS = 6
 _PACKET_BYTES = 64 << 20
+_TASK_BYTES = 4 << 20
+"""Small chunks travel together up to this size, since each task costs Dask milliseconds."""
 _JOBS_ON_A_WORKER = 4
 """A sender that is killed cannot tidy up, so a worker forgets all but its latest jobs."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Task:
-    chunk: Request
+    part: Request
+    worker: str
     future: Any
-    attempts: int = 1
 
 
 class Cluster:
-    """Each worker gets the program and the key once; one that joins or restarts, when it asks."""
+    """Each worker gets the program and the key once, even one that joins or restarts later."""
 
     def __init__(
         self, address: str, program: ServerHalf, key: EvaluationKey, device: str, threads: int
     ) -> None:
         self._address, self._parcels, self._machine = address, (program, key), (device, threads)
-        self._job = secrets.token_hex(8)
+        self._most_chunks = _TASK_BYTES // program.report.request_bytes
+        self._job, self._lock = secrets.token_hex(8), threading.Lock()
+        self._prepared: set[str] = set()
+        self._reaches_workers = True
         with self._explaining():
             self._dask = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-            disconnect = weakref.finalize(self, _disconnect, self._dask, self._job)
+            self.close = weakref.finalize(self, _disconnect, self._dask, self._job)
             try:
-                self._prepare_workers()
+                self._prepared_workers()
             except BaseException:
-                disconnect()
+                self.close()
                 raise
 
-    def answer(self, chunks: Iterator[Request]) -> Iterator[Arrays]:
+    def answer(self, request: Request) -> Iterator[Arrays]:
         """In order, with only enough chunks under way to keep every worker busy."""
         tasks: deque[_Task] = deque()
-        for chunk in chunks:
-            with self._explaining():
-                tasks.append(_Task(chunk, self._submit(chunk)))
-                while len(tasks) > 2 * sum(self._workers().values()):
-                    yield self._finish(tasks)
-        while tasks:
-            with self._explaining():
-                yield self._finish(tasks)
+        with self._explaining():
+            fair_share = request.header.chunks // (8 * sum(self._workers().values()))
+            for part in request.split(max(1, min(self._most_chunks, fair_share))):
+                tasks.append(self._start(part, tasks))
+                while len(tasks) >= 2 * sum(self._workers().values()):
+                    yield from self._finish(tasks).blocks
+            while tasks:
+                yield from self._finish(tasks).blocks
 
-    def _submit(self, chunk: Request) -> Any:
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
-            return self._dask.submit(_answer, self._job, chunk.to_bytes(), pure=False)
+    def _start(self, part: Request, others: Iterable[_Task]) -> _Task:
+        """Give `part` to the least busy worker. The task has no future if that worker is gone."""
+        threads = self._prepared_workers()
+        busy = Counter(task.worker for task in others if task.future and not task.future.done())
+        worker = min(threads, key=lambda name: busy[name] / threads[name])
+        try:
+            (data,) = self._dask.scatter(
+                [part.to_bytes()], [worker], direct=self._reaches_workers, hash=False, timeout=1
+            )
+        except (OSError, KeyError):
+            # If the worker lives, a firewall stands before it, and the scheduler has to relay.
+            self._reaches_workers &= worker not in self._workers()
+            return _Task(part, worker, None)
+        future = self._dask.submit(_answer, self._job, data, workers=[worker], pure=False)
+        return _Task(part, worker, future)
 
-    def _finish(self, tasks: deque[_Task]) -> Arrays:
+    def _finish(self, tasks: deque[_Task]) -> Response:
         task = tasks.popleft()
-        while (answer := self._wait(task.future)) is None:
-            if task.attempts == _ATTEMPTS:
-                raise ServiceError("workers keep restarting or are shared by too many jobs")
-            self._prepare_workers()
-            # An unprepared worker turns down whatever it gets, so later chunks are waiting too.
-            for other in [task, *tasks]:
-                if other.future.done() and other.future.result() is None:
-                    other.future, other.attempts = self._submit(other.chunk), other.attempts + 1
-        (block,) = Response.from_bytes(answer, "a worker's response").blocks
-        return block
+        for _ in range(_ATTEMPTS):
+            if (answer := self._wait(task)) is not None:
+                return Response.from_bytes(answer, "a worker's response")
+            self._prepared.discard(task.worker)
+            task = self._start(task.part, tasks)
+        raise ServiceError("one chunk ended every worker that tried it; give them more memory")
 
-    def _wait(self, future: Any) -> Any:
-        while True:
-            try:
-                return future.result(timeout=2)
-            except TimeoutError:
-                self._workers()
+    def _wait(self, task: _Task) -> Any:
+        """The task's answer, or None if its worker has died or forgotten the job."""
+        with suppress(CancelledError, distributed.KilledWorker):
+            while task.future and (task.future.done() or task.worker in self._workers()):
+                with suppress(TimeoutError):
+                    return task.future.result(timeout=1)
+        return None
 
     def _workers(self) -> dict[str, int]:
         """The threads of each worker, once there is one."""
@@ -104,18 +118,25 @@ class Cluster:
             time.sleep(0.2)
         return dict(workers)
 
-    def _prepare_workers(self) -> None:
-        prepared = self._on(list(self._workers()), _is_prepared)
-        workers = [worker for worker, is_prepared in prepared.items() if not is_prepared]
-        if not workers:
+    def _prepared_workers(self) -> dict[str, int]:
+        with self._lock:
+            for _ in range(_ATTEMPTS):
+                threads = self._workers()
+                self._prepare([worker for worker in threads if worker not in self._prepared])
+                if ready := {name: threads[name] for name in threads if name in self._prepared}:
+                    return ready
+        raise ServiceError("workers die on loading the program and key; give them more memory")
+
+    def _prepare(self, workers: list[str]) -> None:
+        self._prepared.update(name for name, has in self._on(workers, _has).items() if has)
+        if not (workers := [name for name in workers if name not in self._prepared]):
             return
         announce("Sending the program and the key to the workers")
-        # Another thread may be preparing the same workers.
-        upload = secrets.token_hex(8)
+        workers = list(self._on(workers, _forget))
         for parcel in self._parcels:
             for packet in parcel.packets(_PACKET_BYTES):
-                workers = list(self._on(workers, _receive, upload, parcel.kind, packet))
-        self._on(workers, _prepare, upload, *self._machine)
+                workers = list(self._on(workers, _receive, parcel.kind, packet))
+        self._prepared.update(self._on(workers, _open, *self._machine))
 
     def _on(self, workers: list[str], function: Any, *arguments: Any) -> dict[str, Any]:
         """What `function` returns on each of `workers` that is still alive."""
@@ -134,10 +155,6 @@ class Cluster:
     def _explaining(self) -> Iterator[None]:
         try:
             yield
-        except distributed.KilledWorker as error:
-            raise ServiceError(
-                "one chunk ended every worker that tried it; give the workers more memory"
-            ) from error
         except ImportError as error:
             raise ServiceError(f"install this hecompile on every worker: {error}") from error
         except (OSError, ValueError, RuntimeError, CancelledError) as error:
@@ -156,23 +173,23 @@ def _disconnect(client: Any, job: str) -> None:
 
 # The rest runs on the workers.
 
-_uploads: dict[tuple[str, str, str], Spool] = {}
+_uploads: dict[tuple[str, str], Spool] = {}
 _servers: dict[str, Server] = {}
 
 
-def _is_prepared(job: str) -> bool:
+def _has(job: str) -> bool:
     return job in _servers
 
 
-def _receive(job: str, upload: str, kind: str, packet: bytes) -> None:
-    _uploads.setdefault((job, upload, kind), Spool()).write(packet)
+def _receive(job: str, kind: str, packet: bytes) -> None:
+    _uploads.setdefault((job, kind), Spool()).write(packet)
 
 
-async def _prepare(job: str, upload: str, device: str, threads: int) -> None:
+async def _open(job: str, device: str, threads: int) -> None:
     """In a thread, since a worker whose event loop stalls is taken for dead."""
 
     def received(kind: str) -> memoryview:
-        with closing(_uploads.pop((job, upload, kind))) as spool:
+        with closing(_uploads.pop((job, kind))) as spool:
             return spool.view()
 
     def start() -> Server:
@@ -185,9 +202,9 @@ async def _prepare(job: str, upload: str, device: str, threads: int) -> None:
         _forget(old)
 
 
-def _answer(job: str, chunk: bytes) -> bytes | None:
+def _answer(job: str, part: bytes) -> bytes | None:
     server = _servers.get(job)
-    return server.run(Request.from_bytes(chunk)).to_bytes() if server else None
+    return server.run(Request.from_bytes(part)).to_bytes() if server else None
 
 
 def _forget(job: str) -> None:

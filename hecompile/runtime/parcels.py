@@ -31,9 +31,10 @@ class Header:
     def chunks(self) -> int:
         return -(-self.rows // self.rows_per_chunk)
 
-    def chunk_rows(self) -> Iterator[int]:
-        for start in range(0, self.rows, self.rows_per_chunk):
-            yield min(self.rows_per_chunk, self.rows - start)
+    def chunk_rows(self, chunks: int = 1) -> Iterator[int]:
+        """How many rows each run of that many chunks has."""
+        step = chunks * self.rows_per_chunk
+        return (min(step, self.rows - start) for start in range(0, self.rows, step))
 
 
 def read_header(reader: container.Reader) -> Header:
@@ -227,12 +228,13 @@ class Message(Parcel):
     def rows(self) -> int:
         return self.header.rows
 
-    def split(self) -> Iterator[Self]:
-        """One message for each chunk."""
-        blocks = iter(self.blocks)
-        for rows in self.header.chunk_rows():
-            header = replace(self.header, rows=rows)
-            yield type(self)(header, list(islice(blocks, self._blocks_per_chunk)), self.name)
+    def split(self, chunks: int = 1) -> Iterator[Self]:
+        """Messages of that many chunks each."""
+        blocks, count = iter(self.blocks), chunks * self._blocks_per_chunk
+        for rows in self.header.chunk_rows(chunks):
+            yield type(self)(
+                replace(self.header, rows=rows), list(islice(blocks, count)), self.name
+            )
 
     @property
     def _blocks_per_chunk(self) -> int:

@@ -1,9 +1,8 @@
 """The server's side: the model, computed on ciphertexts. It never holds a secret key."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Self
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Self
 
 from hecompile.errors import FileError, InputError, OptionError
 from hecompile.runtime.arrays import Arrays
@@ -12,6 +11,9 @@ from hecompile.runtime.halves import ServerHalf
 from hecompile.runtime.parcels import EvaluationKey, Request, Response, read_only
 from hecompile.runtime.progress import track
 from hecompile.runtime.scheme import Evaluator
+
+if TYPE_CHECKING:
+    from hecompile.runtime.cluster import Cluster
 
 Requests = Request | PathLike | list[Request] | list[PathLike]
 """A request or its file; or a list of them that each hold other inputs of the same rows."""
@@ -49,15 +51,15 @@ class Server:
         key = EvaluationKey.of(evaluation_key)
         key.require_program(program)
         self.program, self._key_header, self._key_name = program, key.header, key.name
-        self._answer: Callable[[Iterator[Request]], Iterator[Arrays]]
+        self._engine: _Local | Cluster
         if cluster is None:
             scheme = program.server_scheme
             evaluator = scheme.evaluator(key.arrays, device, threads or available_cores())
-            self._answer = partial(map, partial(_evaluate, evaluator))
+            self._engine = _Local(evaluator)
         else:
-            from hecompile.runtime.cluster import Cluster
+            from hecompile.runtime import cluster as dask
 
-            self._answer = Cluster(cluster, program, key, device, threads or 1).answer
+            self._engine = dask.Cluster(cluster, program, key, device, threads or 1)
 
     @classmethod
     def load(
@@ -83,8 +85,12 @@ class Server:
             part.require_key(self._key_header, self._key_name)
         self._require_each_input_once(parts)
         whole = Request.joined(parts)
-        answers = self._answer(whole.split())
+        answers = self._engine.answer(whole)
         return Response.to(whole, track(answers, "Running", whole.header.chunks))
+
+    def close(self) -> None:
+        """Leave the cluster, if there is one. Dropping the server does the same."""
+        self._engine.close()
 
     def _require_each_input_once(self, parts: Sequence[Request]) -> None:
         sources = {step.name: step.source for step in self.program.contract.interface.head}
@@ -102,5 +108,14 @@ class Server:
         )
 
 
-def _evaluate(evaluator: Evaluator, chunk: Request) -> Arrays:
-    return read_only(evaluator.run(dict(zip(chunk.header.inputs, chunk.blocks, strict=True))))
+class _Local:
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
+
+    def answer(self, request: Request) -> Iterator[Arrays]:
+        for chunk in request.split():
+            inputs = dict(zip(chunk.header.inputs, chunk.blocks, strict=True))
+            yield read_only(self._evaluator.run(inputs))
+
+    def close(self) -> None:
+        pass

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import closing
 
 import distributed
 import pytest
@@ -29,34 +30,54 @@ def client():
     return deployed.program().client()
 
 
-def server_on(dask, key):
-    return deployed.program().server(key, cluster=dask.scheduler.address)
+@pytest.fixture
+def server(dask, client):
+    address = dask.scheduler.address
+    with closing(deployed.program().server(client.evaluation_key, cluster=address)) as server:
+        yield server
 
 
 def test_workers_get_the_program_and_the_key_once(dask, client):
     x, labels = deployed.chunks_of_rows(7), []
     request = client.encrypt(x)
     with listening(lambda label, *_: labels.append(label)):
-        server = server_on(dask, client.evaluation_key)
+        server = deployed.program().server(client.evaluation_key, cluster=dask.scheduler.address)
         responses = [server.run(request), server.run(request)]
     assert sum(label.startswith("Sending") for label in labels) == 1
     assert_right(client.decrypt(responses[0]), x)
     local = deployed.program().server(client.evaluation_key).run(request)
     assert responses[1].to_bytes() == local.to_bytes()
 
-    del server
+    server.close()
     assert not any(dask.run(lambda: len(cluster_module._servers)).values())
 
 
-def test_a_workers_error_comes_back_as_ours(dask, client):
+def test_a_workers_error_comes_back_as_ours(server, client):
     request = client.encrypt(deployed.rows(1))
     with pytest.raises(hecompile.FileError):
-        server_on(dask, client.evaluation_key).run(hecompile.Request(request.header, [{}]))
+        server.run(hecompile.Request(request.header, [{}]))
 
 
-def test_killing_a_worker_mid_run_loses_no_row(dask, client):
+def test_small_chunks_travel_together_and_the_scheduler_relays_if_it_must(
+    server, client, monkeypatch
+):
+    scatter, relayed = distributed.Client.scatter, []
+
+    def firewalled(self, *arguments, direct, **options):
+        if direct:
+            raise OSError("timed out")
+        relayed.append(arguments)
+        return scatter(self, *arguments, direct=direct, **options)
+
+    monkeypatch.setattr(distributed.Client, "scatter", firewalled)
+    x = deployed.chunks_of_rows(33)
+    assert_right(client.decrypt(server.run(client.encrypt(x))), x)
+    assert len(relayed) == 17
+
+
+def test_killing_a_worker_mid_run_loses_no_row(dask, server, client):
     x, victims = deployed.chunks_of_rows(20), list(dask.run(os.getpid).values())
-    request, server = client.encrypt(x), server_on(dask, client.evaluation_key)
+    request = client.encrypt(x)
 
     def kill(label, done, total):
         if label == "Running" and done in (2, 9):  # In the end, neither first worker is left.
