@@ -125,7 +125,9 @@ class Bootstrapper:
         slots, transform = self._slots, _levels(self._slots)
         layout, emitter = contiguous(slots, slots), Emitter(self._whole, rates, 1, sketch)
 
-        def compute(operation: Operation, level: int, **extras: object) -> Operation:
+        def compute(
+            operation: Operation, level: int, folds: tuple[int, ...] = (), conjugate: bool = False
+        ) -> Operation:
             limbs = self._whole.rungs[level + 1].limbs
             surveys = [
                 _survey(w, layout) if isinstance(w, Map) else survey(w, layout, layout)
@@ -133,7 +135,7 @@ class Bootstrapper:
             ]
             special = emitter.best_special(limbs)
             schedule = schedule_terms(surveys, rates, limbs, special) if surveys else None
-            emitter.compute(operation, Choice(layout, 0, schedule), level, {}, **extras)
+            emitter.compute(operation, Choice(layout, 0, schedule), level, folds, conjugate)
             return operation
 
         x = Operation(INPUT, slots)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import ceil, log2
+from math import log2
 
 import numpy as np
 
-from hecompile.backends.ckks import costs
+from hecompile.backends.ckks import costs, integers
 from hecompile.backends.ckks.costs import Rates
 from hecompile.backends.ckks.diagonals import Schedule, best_schedule, plaintexts, survey
 from hecompile.backends.ckks.ladder import Ladder
@@ -14,7 +14,8 @@ from hecompile.backends.ckks.layouts import Layout
 from hecompile.backends.ckks.maps import Map
 from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.packing import Choice
-from hecompile.backends.ckks.stages import widest_prime
+from hecompile.backends.ckks.stages import Needs
+from hecompile.runtime.arrays import Floats
 from hecompile.runtime.ckks import circuit as c
 from hecompile.runtime.ckks.ring import MAX_TERMS
 
@@ -38,11 +39,10 @@ class Emitter:
     """Writes one block. A `sketch` has the right sizes but no weights, and is quick to make."""
 
     def __init__(
-        self, ladder: Ladder, rates: Rates, rows: int, sketch: bool, top: int | None = None
+        self, ladder: Ladder, rates: Rates, rows: int, sketch: bool, needs: Needs | None = None
     ) -> None:
-        """`top` is the level that a bootstrap gives."""
         self._ladder, self._rates, self._rows = ladder, rates, rows
-        self._sketch, self._top = sketch, top
+        self._sketch, self._needs = sketch, needs
         self.instructions: list[c.Instruction] = []
         self.nodes: list[str] = []
         self.values: dict[Operation, Value] = {}
@@ -108,10 +108,10 @@ class Emitter:
     def _at_least(self, operation: Operation, level: int) -> Value:
         value = self.values[operation]
         if value.level < level:
-            assert self._top is not None
+            top = len(self._ladder.rungs) - 1
             source = self.linear(self._lowered(value, 0).index)
-            index = self.add(c.Bootstrap(source, result=self.resting(value.layout, self._top)))
-            self.values[operation] = Value(index, self._top, value.layout)
+            index = self.add(c.Bootstrap(source, result=self.resting(value.layout, top)))
+            self.values[operation] = Value(index, top, value.layout)
         return self.values[operation]
 
     def _exactly(self, operation: Operation, level: int) -> int:
@@ -155,66 +155,52 @@ class Emitter:
         ]
         return self.add(min(variants, key=cost))
 
-    def _matrix_product(
-        self, weights: Map, source: int, working: c.Shape, least: float
-    ) -> int | None:
-        """At the working scale, or a whole fraction of it. None if it cannot be exact."""
-        shape = self._shape(source)
-        available = working.scale / shape.scale
-        finest = 2 ** widest_prime(weights, log2(max(self._ladder.ring.primes)))
-        scale = available / ceil(available / min(finest, 2**30 / weights.magnitudes[1]))
-        if scale < available and scale < 2**least:
-            return None
-        matrix = weights.matrix
-        if self._sketch:
-            integers = np.broadcast_to(weights.magnitudes[0] * scale, matrix.nnz)
-        else:
-            integers = np.rint(matrix.data * scale).astype(np.int32)
-        arrays = (
-            matrix.indptr.astype(np.int64),
-            matrix.indices.astype(np.int32, copy=False),
-            integers,
-        )
-        result_scale = working.scale if scale == available else shape.scale * scale
-        result = replace(working, parts=shape.parts, scale=result_scale)
-        return self.add(c.MatrixProduct(source, c.IntegerMatrix(*arrays), result=result))
-
     def _scalar_terms(
-        self, schedule: Schedule, sources: list[int], level: int, least: list[float]
-    ) -> int:
-        """With a row to a slot, weights are scalars, and matrices of them are integer products."""
+        self, operation: Operation, schedule: Schedule, sources: list[int], level: int
+    ) -> tuple[int, Floats]:
+        """With a row to a slot, weights are scalars, and matrices of them are integer products.
+
+        Also returns what rounding them takes from the result on average, for the bias to restore.
+        """
+        assert self._needs
         surveys, target = list(schedule.surveys), schedule.surveys[0].target
-        working = self._working(target, level)
-        for term, weights in enumerate(s.weights for s in schedule.surveys):
-            if isinstance(weights, Map):
-                index = self._matrix_product(weights, sources[term], working, least[term])
-                if index is None:
-                    continue
-                if len(sources) == 1 and self._shape(index).scale == working.scale:
-                    return index
-                sources[term] = index
-                surveys[term] = survey(np.ones(len(target.position)), target, target)
+        working, loss = self._working(target, level), np.zeros(operation.size)
+        for term, (source, weights) in enumerate(operation.terms):
+            if not isinstance(weights, Map):
+                continue
+            shape, least = self._shape(sources[term]), self._needs.weight_bits[operation, term]
+            available = working.scale / shape.scale
+            scale = integers.exact_scale(weights, available, least, max(self._ladder.ring.primes))
+            if not self._sketch:
+                loss += integers.loss(weights, scale or available, self._needs.means[source])
+            if scale:
+                product_scale = working.scale if scale == available else shape.scale * scale
+                result = replace(working, parts=shape.parts, scale=product_scale)
+                matrix = (integers.sketch if self._sketch else integers.rounded)(weights, scale)
+                sources[term] = self.add(c.MatrixProduct(sources[term], matrix, result=result))
+                if len(sources) == 1 and scale == available:
+                    return sources[0], loss
+                surveys[term] = survey(np.ones(operation.size), target, target)
         result = replace(working, parts=max(self._shape(source).parts for source in sources))
-        return self._diagonals(replace(schedule, surveys=tuple(surveys)), sources, level, result)
+        schedule = replace(schedule, surveys=tuple(surveys))
+        return self._diagonals(schedule, sources, level, result), loss
 
     def compute(
         self,
         operation: Operation,
         choice: Choice,
         level: int,
-        least: Mapping[tuple[Operation, int], float],
         folds: tuple[int, ...] = (),
         conjugate: bool = False,
     ) -> None:
-        """`least` is each term's least weight scale, in bits."""
         self._node, layout, schedule = operation.node, choice.layout, choice.schedule
         resting, working = self.resting(layout, level), self._working(layout, level)
-        index = None
+        index, bias = None, np.zeros(operation.size) if operation.bias is None else operation.bias
         if schedule:
             sources = [self._at_least(source, level + 1).index for source, _ in operation.terms]
             if self._rows == self._ladder.ring.slots:
-                bits = [least[operation, term] for term in range(len(sources))]
-                index = self._scalar_terms(schedule, sources, level, bits)
+                index, loss = self._scalar_terms(operation, schedule, sources, level)
+                bias = bias + loss
             else:
                 sources = [self.linear(source) for source in sources]
                 result = working if operation.products else resting
@@ -228,13 +214,12 @@ class Emitter:
         assert index is not None
         if self._shape(index).limbs > resting.limbs:
             index = self._rescale(index, resting)
-        if operation.bias is not None and operation.bias.any():
-            if self._sketch:
-                blank = np.broadcast_to(0.0, (min(layout.count, 64), layout.period))
-                bias = c.Bias(blank, layout.ciphertext)
-            else:
-                bias = plaintexts(operation.bias, layout, masked=True)
-            self.instructions[index] = replace(self.instructions[index], bias=bias)
+        if bias.any():
+            blank = np.broadcast_to(0.0, (min(layout.count, 64), layout.period))
+            added = (
+                c.Bias(blank, layout.ciphertext) if self._sketch else plaintexts(bias, layout, True)
+            )
+            self.instructions[index] = replace(self.instructions[index], bias=added)
         self.values[operation] = Value(index, level, layout)
 
     def block(self, outputs: Mapping[str, Operation]) -> c.Block:

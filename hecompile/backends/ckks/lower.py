@@ -62,7 +62,7 @@ class Study:
     def _largest(self, name: str) -> Floats:
         """For each row, the largest output to expect in a batch that holds it."""
         peaks, batch = self.peaks[name], self.target.batch_size if self.target.calibrated else 1
-        others = min(np.quantile(peaks, batch / (batch + 1)), 4 * np.median(peaks))
+        others = min(np.quantile(peaks, batch / (batch + 1)), 16 * np.median(peaks))
         return np.maximum(peaks, others or peaks.max() or 1)
 
     def limits(self) -> dict[str, float]:

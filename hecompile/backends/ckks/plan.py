@@ -65,7 +65,7 @@ class Plan:
 
     def _emit(self, rates: Rates, sketch: bool) -> Emitter:
         top = len(self.ladder.rungs) - 1
-        emitter = Emitter(self.ladder, rates, self.rows, sketch, top if self.bootstrapper else None)
+        emitter = Emitter(self.ladder, rates, self.rows, sketch, self.needs)
         highest: dict[Operation, int] = {}
         for operation, stage in self.stages.items():
             for source in operation.sources:
@@ -73,7 +73,7 @@ class Plan:
         for operation, stage in self.stages.items():
             choice = self.choices[operation]
             if operation.sources:
-                emitter.compute(operation, choice, self.levels[stage], self.needs.weight_bits)
+                emitter.compute(operation, choice, self.levels[stage])
             else:
                 level = highest.get(operation, top) if self.bootstrapper else top
                 emitter.receive(operation, operation.node, choice.layout, level)
@@ -143,7 +143,7 @@ class Plan:
             if isinstance(step, c.Diagonals)
             for term in step.terms
         )
-        fixed = costs.BASE_BYTES + keys + chunks * (request + response) + stored
+        fixed = costs.BASE_BYTES + keys + request + response + stored
         wanted = parameters.expanded_key_bytes + weights
         if fixed + working + wanted > self.brief.memory_bytes:
             working += max(whole.largest_weight_bytes, one.largest_weight_bytes)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import islice
-from math import ceil, log2
+from math import ceil, inf, log2
 
 from hecompile.backends.ckks import bootstrap, costs, ladder, placement
 from hecompile.backends.ckks.costs import Rates
@@ -58,8 +58,8 @@ class Search:
         is_scalar = rows == degree // 2
         widths, slack = {float(MAX_PRIME_BITS), MAX_PRIME_BITS - 3.0}, 12 if is_scalar else -1
         exact = min(stage.widest_prime for stage in needs.stages) - 0.05
-        if is_scalar and log2(degree) + 8 < exact < MAX_PRIME_BITS:
-            widths = {float(MAX_PRIME_BITS), exact, exact - 1.5}
+        if is_scalar and log2(degree) + 8 < exact < MAX_PRIME_BITS - 2:
+            widths = {float(MAX_PRIME_BITS), exact + 2, exact + 0.5, exact - 1}
         for widest in sorted(widths):
             drafts = ladder.drafts(needs.stages, degree, widest, self._headroom)
             small = (draft for draft in drafts if draft.bits + 20 < limit)
@@ -111,7 +111,7 @@ class Search:
         previous = None
         while rows:
             plan = min(plans(degree, limit, rows, margin), key=self.rank, default=None)
-            if plan is None or (previous and self.rank(plan) >= self.rank(previous)):
+            if plan is None or (previous and self.rank(previous) <= min(self.rank(plan), (0, inf))):
                 break
             best, previous = min(filter(None, (best, plan)), key=self.rank), plan
             rows = rows // 2 if self._fits(plan) or rows < 4 else rows // 4

@@ -20,6 +20,10 @@ class Gain:
     """For noise added to every element of the result."""
     weights: tuple[float, ...]
     """For noise on one weight of every element, for each term."""
+    rounding: tuple[float, ...]
+    """For rounding each term's weights to whole numbers: equal weights err alike."""
+    mean: Floats
+    """The result's mean over the rows."""
 
 
 def _apply(weights: Weights, x: Floats, transposed: bool = False) -> Floats:
@@ -38,6 +42,16 @@ def evaluate(network: Network, rows: Values) -> dict[Operation, Floats]:
             bias = 0.0 if operation.bias is None else operation.bias[:, None]
             values[operation] = sum(parts[1:], parts[0] + bias)
     return values
+
+
+def _rounding(weights: Weights, x: Floats, slope: Floats) -> float:
+    if not isinstance(weights, Map):
+        return _TINY
+    errors = weights.matrix.copy()
+    errors.data = errors.data * (np.pi * 2**20) % 1 - 0.5
+    shifts = np.sum(slope * (errors @ (x - x.mean(axis=1, keepdims=True))), axis=0)
+    # Each row gives one draw, and the worst of them is some way out in the tail.
+    return float(np.abs(shifts).max()) / 2 + _TINY
 
 
 def gains(network: Network, rows: Values, allowances: Values) -> dict[Operation, Gain]:
@@ -62,5 +76,8 @@ def gains(network: Network, rows: Values, allowances: Values) -> dict[Operation,
         energy = np.sum(slope**2, axis=0)
         inputs = [np.mean(values[source] ** 2, axis=0) for source, _ in operation.terms]
         sizes = [float(np.sqrt(np.max(energy * factor))) + _TINY for factor in (1, *inputs)]
-        found[operation] = Gain(sizes[0], tuple(sizes[1:]))
+        rounding = tuple(_rounding(w, values[source], slope) for source, w in operation.terms)
+        found[operation] = Gain(
+            sizes[0], tuple(sizes[1:]), rounding, values[operation].mean(axis=1)
+        )
     return found

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import hypot, log2, sqrt
 
-import numpy as np
-
-from hecompile.backends.ckks.maps import Map, Weights
+from hecompile.backends.ckks import integers
+from hecompile.backends.ckks.maps import Map
 from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.packing import Choice
 from hecompile.backends.ckks.sensitivity import Gain
+from hecompile.runtime.arrays import Floats
 from hecompile.runtime.ckks import noise
 
 
@@ -41,19 +41,7 @@ class Stage:
     limb_seconds: float = 0.0
     ciphertexts: int = 0
     widest_prime: float = 64.0
-    """Past this, its integer matrix products would not be exact."""
-
-
-def exact_bits(weights: Weights) -> float:
-    """The scale at which all weights are integers, if that is a modest one."""
-    grains = Map.of(weights).grains if isinstance(weights, Map) or np.ptp(weights) == 0 else None
-    return np.inf if grains is None else -log2(grains[grains > 0].min(initial=1))
-
-
-def widest_prime(weights: Map, bits: float) -> float:
-    """One product has to be exact, and sums of a few dozen should be."""
-    mean, largest = weights.magnitudes
-    return min(48.5 - log2(mean), 50.9 - log2(largest)) - bits
+    """Past this, its integer matrix products slow down."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +49,7 @@ class Needs:
     stages: list[Stage]
     weight_bits: Mapping[tuple[Operation, int], float]
     """The least scale of each term."""
+    means: Mapping[Operation, Floats]
 
 
 def measure_needs(
@@ -111,10 +100,13 @@ def measure_needs(
                 size *= sqrt(min(filled, 2)) * (1.5 if choice.takes_real_part else 1)
             bits = share + log2(gain.weights[term] * size * schedule.width / survey.width)
             if survey.plain_period == 1 and schedule.width == survey.width:
+                bits = max(bits, share + log2(gain.rounding[term]))
                 if stages[source] == index - 1 and len(operation.terms) == 1:
-                    bits = min(bits, exact_bits(weights) + 1e-9)
+                    bits = min(bits, integers.exact_bits(weights) + 1e-9)
                 if isinstance(weights, Map):
-                    stage.widest_prime = min(stage.widest_prime, widest_prime(weights, bits))
+                    stage.widest_prime = min(
+                        stage.widest_prime, integers.spare_bits(weights, integers.LONG_SUMS) - bits
+                    )
             weight_bits[operation, term] = bits
             require(index, stages[source], bits)
             if schedule.babies[term] != (0,):
@@ -128,4 +120,4 @@ def measure_needs(
             least = bits if source == index - 1 else (found[source].rescaled_floor + bits) / 2 + 1
             before.floor = max(before.floor, least)
             before.rescaled_floor = max(before.rescaled_floor, least)
-    return Needs(found, weight_bits)
+    return Needs(found, weight_bits, {operation: gain.mean for operation, gain in gains.items()})

@@ -1,6 +1,7 @@
 """The ring, its primes, and the security table that bounds them."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from math import log2, prod
 
@@ -27,6 +28,7 @@ MAX_TERMS = 28
 _DIGIT_MARGIN = 3  # bits, which bring a key switch's noise down to a rescale's
 
 
+@lru_cache(maxsize=1 << 16)
 def is_prime(number: int) -> bool:
     """Miller-Rabin on an odd number above 17. These bases decide it below 3.4e14."""
     twos = ((number - 1) & (1 - number)).bit_length() - 1

@@ -68,7 +68,7 @@ def test_sums_of_products(is_extreme, length, parts):
 @pytest.mark.parametrize("density", [0, 0.05, 1])
 def test_matrix_products_are_exact_at_the_largest_weights(is_extreme, density):
     rng = np.random.default_rng(0)
-    weights = np.full((13, 300), 8) if is_extreme else rng.integers(-8, 9, (13, 300))
+    weights = np.full((13, 300), 30) if is_extreme else rng.integers(-30, 31, (13, 300))
     rows = sparse.csr_array(weights * (rng.random(weights.shape) < density))
     matrix = DEVICE.prepare_matrix(IntegerMatrix(rows.indptr, rows.indices, rows.data), RING.primes)
     x, out = extreme_or_random(is_extreme, 300, 2, 16), np.full((13, 2, 5, 16), np.nan)
