@@ -128,7 +128,7 @@ def cluster(bench):
     from distributed import Client, LocalCluster
 
     client = bench.program.client()
-    chunks = int(np.clip(5 / bench.program.report.estimated_seconds, 8, 200))
+    chunks = int(np.clip(5 / bench.program.report.estimated_seconds, 12, 200))
     indices = np.arange(chunks * bench.program.half.client_scheme.rows_per_chunk)
     indices %= len(bench.images)
     request = client.encrypt(bench.images[indices])

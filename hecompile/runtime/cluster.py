@@ -12,6 +12,9 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hecompile.errors import ServiceError
 from hecompile.runtime.arrays import Arrays
 from hecompile.runtime.disk import Spool
@@ -78,9 +81,11 @@ class Cluster:
         threads = self._prepared_workers()
         busy = Counter(task.worker for task in others if task.future and not task.future.done())
         worker = min(threads, key=lambda name: busy[name] / threads[name])
+        # Dask sends and receives an array in place, but would copy `bytes`.
+        content = np.concatenate([np.frombuffer(piece, np.uint8) for piece in part.pieces()])
         try:
             (data,) = self._dask.scatter(
-                [part.to_bytes()], [worker], direct=self._reaches_workers, hash=False, timeout=1
+                [content], [worker], direct=self._reaches_workers, hash=False, timeout=1
             )
         except (OSError, KeyError):
             # If the worker lives, a firewall stands before it, and the scheduler has to relay.
@@ -202,9 +207,9 @@ async def _open(job: str, device: str, threads: int) -> None:
         _forget(old)
 
 
-def _answer(job: str, part: bytes) -> bytes | None:
+def _answer(job: str, part: NDArray[np.uint8]) -> bytes | None:
     server = _servers.get(job)
-    return server.run(Request.from_bytes(part)).to_bytes() if server else None
+    return server.run(Request.from_bytes(part.data)).to_bytes() if server else None
 
 
 def _forget(job: str) -> None:
