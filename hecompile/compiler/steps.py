@@ -53,7 +53,7 @@ def approximate(job: Job) -> Job:
             f"the best polynomials leave {accuracy}.\n"
             f"Layers at fault, with their share of the error: {blame}",
             *job.larger_tolerance(accuracy),
-            "more calibration rows, and none that are unlike the rest",
+            *["more calibration rows, and none that are unlike the rest"] * job.sample.calibrated,
             "a smoother function in those layers, or normalization before them",
         )
     counts = Counter(_replacement(nodes[name], degree) for name, degree in fitted.degrees.items())

@@ -22,6 +22,7 @@ _COUNTED_VALUES = 1 << 20
 _SOLVED_ELEMENTS = 1 << 22
 _EDGE_STEPS = np.geomspace(1e-7, 1, 256)[:, None]
 _EDGE_GAP = 0.75
+_LARGEST_PLATEAU = 8  # of a bounded activation, such as ReLU6
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,11 @@ def _room(function: ChannelFunction, start: Floats, step: Floats) -> Floats:
     size = np.abs(function(start + _EDGE_STEPS * step))
     undefined = ~np.isfinite(size)
     size = np.where(undefined, 0, size)
-    is_pole = size.max(axis=0) > 8 * np.maximum(size[0], size[-1])
+    peak = size.max(axis=0)
+    # Past a pole the function falls again, or a clamp holds it. Mere growth goes on to the end.
+    is_pole = (peak > 8 * np.maximum(size[0], size[-1])) | (
+        (peak > np.maximum(2 * size[0], _LARGEST_PLATEAU)) & (size[-1] == size[-2])
+    )
     edge = np.where(undefined.any(axis=0), undefined.argmax(axis=0), size.argmax(axis=0))
     return np.where(is_pole | undefined.any(axis=0), _EDGE_GAP * _EDGE_STEPS[edge, 0], 1)
 

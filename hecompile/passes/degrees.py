@@ -3,13 +3,13 @@
 Cheapest means least depth, then fewest multiplications. Fitting a whole network is slow, so quick
 probes come first, each approximating one layer alone on a few rows. Errors add up roughly, which
 orders the choices into one path from cheap to exact. Full trials then find where the path meets
-the tolerance, and spare trials lower single layers further.
+the tolerance, and any trials that are left lower single layers further.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import count as counting
+from itertools import chain
 
 import networkx as nx
 import numpy as np
@@ -35,10 +35,12 @@ _TOP = len(DEGREES) - 1
 _MOST_LAYERS = 32
 # Work is counted in the values computed, never in seconds, so that results repeat.
 _PROBE_ELEMENTS = 1 << 24
-_SPARE_ELEMENTS = 1 << 29
+_TRIAL_ELEMENTS = 1 << 28
 _FEWEST_PROBE_ROWS, _MOST_PROBE_ROWS = 24, 1024
-_FEWEST_TRIALS, _MOST_SPARE_TRIALS = 3, 12
-_CLOSE = 0.85
+_FEWEST_TRIALS, _MOST_TRIALS = 2, 14
+_USUAL_SLACK = 7  # A classifier's relative error for each share of changed predictions.
+_AIM, _HOPEFUL = 0.95, 1.15  # Excesses: to aim for, and still worth a trial.
+_CLOSE = 1.12  # Out of trials, the search settles for a cost within this factor of one that fails.
 _WIDER, _WIDEST = 1.3, 4
 """Once a held-out row has diverged, all later trials get wider intervals."""
 
@@ -109,7 +111,7 @@ class _Search:
         self._probe_inputs = take(judge.inputs, slice(max(few // 2, 16)))
         self._probe_outputs = evaluate(graph, self._probe_inputs)
         trial_elements = size * (count(self._rows) + count(judge.inputs))
-        self._spare_trials = min(_SPARE_ELEMENTS // trial_elements, _MOST_SPARE_TRIALS)
+        self._budget = np.clip(_TRIAL_ELEMENTS // trial_elements, _FEWEST_TRIALS, _MOST_TRIALS)
 
     def _degrees(self, steps: dict[int, int]) -> dict[str, int]:
         return {name: DEGREES[step] for layer, step in steps.items() for name in self.layers[layer]}
@@ -192,42 +194,49 @@ class _Search:
     def first_passing(self) -> Plan | None:
         path: list[Plan] = []
         ahead = self._path()
-        failing, passing = -1, None
-        # The error at which the tolerance is met: at first a guess, then from the last trial.
-        allowed = (
-            self.share * self.judge.tolerance * (5 if self.judge.task == "classification" else 1)
-        )
-        while passing is None or passing - failing > 1:
-            for index in counting(failing + 1):
-                if index == len(path):
-                    if (plan := next(ahead, None)) is None:
-                        break
-                    path.append(plan)
-                if index + 1 == passing or self._error(path[index]) <= allowed:
+        failing: Plan | None = None
+        passing: Plan | None = None
+        while True:
+            allowed = self._allowed_error(failing, passing)
+            end = path.index(passing) if passing else None
+            untried = path[path.index(failing) + 1 if failing else 0 : end]
+            plan = None
+            for plan in chain(untried, () if passing else ahead):
+                path += [plan] * (plan not in path)
+                if self._error(plan) <= allowed:
                     break
-            index = min(index, len(path) - 1)
-            if index == failing:
-                return None
-            excess = self._trial(path[index]).excess
-            failing, passing = (failing, index) if excess <= 1 else (index, passing)
-            # Near the tolerance, a trial's figure is too rough to be worth many more trials.
-            caution = 0.97 ** len(self.trials) if excess > 1 else 1
-            allowed = caution * self._error(path[index]) / np.clip(excess, 0.25, 4)
-            is_close = _CLOSE < excess <= 1 or len(self.trials) >= _FEWEST_TRIALS
-            if passing is not None and is_close and len(self.trials) > self._spare_trials:
-                break
-        return path[passing]
+            if plan is None:
+                return passing
+            failing, passing = (failing, plan) if self._trial(plan).excess <= 1 else (plan, passing)
+            if passing and len(self.trials) >= self._budget:
+                is_close = failing and self._cost(passing) < _CLOSE * self._cost(failing)
+                if is_close or len(self.trials) >= 2 * self._budget:
+                    return passing
+
+    def _allowed_error(self, failing: Plan | None, passing: Plan | None) -> float:
+        """The probes' error at which the tolerance is just met, going by the nearest trials."""
+        known = [
+            (np.log(np.clip(self.trials[plan].excess, 0.25, 4) / _AIM), np.log(self._error(plan)))
+            for plan in (passing, failing)
+            if plan
+        ]
+        if len(known) == 2:
+            excesses, errors = np.transpose(known)
+            return float(np.exp(np.interp(0, excesses, errors)))
+        if known:
+            return float(np.exp(known[0][1] - known[0][0]))
+        slack = _USUAL_SLACK if self.judge.task == "classification" else 1
+        return self.share * self.judge.tolerance * slack
 
     def lowered(self, plan: Plan) -> Plan:
-        for _ in range(self._spare_trials):
-            ratio, cost = self._trial(plan).excess / self._error(plan), self._cost(plan)
+        while len(self.trials) < self._budget:
+            error, cost = self._error(plan), self._cost(plan)
+            limit = _HOPEFUL * error / max(self.trials[plan].excess, 1e-9)
             lower = [_with(plan, layer, s) for layer, step in enumerate(plan) for s in range(step)]
-            hopeful = [p for p in lower if p not in self.trials and ratio * self._error(p) < 1.15]
+            hopeful = [p for p in lower if p not in self.trials and self._error(p) < limit]
             if not hopeful:
                 break
-            best = min(
-                hopeful, key=lambda p: (self._error(p) - self._error(plan)) / (cost - self._cost(p))
-            )
+            best = min(hopeful, key=lambda p: (self._error(p) - error) / (cost - self._cost(p)))
             plan = best if self._trial(best).excess <= 1 else plan
         return plan
 

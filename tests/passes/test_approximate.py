@@ -38,7 +38,9 @@ def test_scaling_to_the_interval_costs_no_level():
     assert [depth(fitted(perceptron(), degree)) for degree in (1, 3, 7, 15)] == [1, 7, 9, 11]
 
 
-@pytest.mark.parametrize("function", [np.log, np.sqrt, np.reciprocal, lambda x: (x + 1e-5) ** -0.5])
+@pytest.mark.parametrize(
+    "function", [np.log, np.sqrt, np.reciprocal, lambda x: (np.maximum(x, 0) + 1e-5) ** -0.5]
+)
 def test_an_interval_stops_short_of_a_pole_or_the_edge_of_the_domain(function):
     graph, rng = one_function(function), np.random.default_rng(0)
     rows, others = ({"x": rng.uniform(0.5, 20, (500, 1))} for _ in range(2))
