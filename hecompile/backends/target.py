@@ -22,7 +22,7 @@ class Target:
     public_key: bool = False
     """Whether to allow for the larger noise of public-key encryption."""
     memory_bytes: int | None = None
-    """What the server may use; by default, two thirds of this machine's memory."""
+    """What the server may use; by default, three fifths of this machine's memory."""
 
 
 @dataclass(frozen=True)

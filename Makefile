@@ -1,0 +1,44 @@
+# concrete-python, which the tests need, has wheels up to Python 3.12.
+PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' 2>/dev/null \
+	&& echo $$p && exit; done; echo python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-gpu bench
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/cryptonets/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-gpu: $(VENV)/.gpu
+	$(BIN)/pytest tests/runtime/ckks/cuda -m gpu
+	$(BIN)/python benchmarks/gpu.py
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.gpu: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[cuda]' pytest hypothesis
+	touch $@
+
+# concrete-python imports torch; naming a version keeps pip from taking the newest CUDA build.
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev,serve,cluster,tfhe,cuda]'
+	touch $@
