@@ -15,7 +15,7 @@ from hecompile.errors import ModelError, ResourceError
 from hecompile.ir.graph import Graph, Linear, Polynomial
 from hecompile.ir.interpreter import evaluate
 from hecompile.passes.ranges import interval_bounds, observed_bounds
-from hecompile.runtime.arrays import Floats, Values
+from hecompile.runtime.arrays import Floats, Indices, Values
 from hecompile.runtime.ckks.ports import OVERFLOW
 from hecompile.runtime.ckks.simulator import simulate
 from hecompile.runtime.progress import announce
@@ -29,7 +29,7 @@ _SAMPLE_ELEMENTS = 1 << 25
 _ATTEMPTS = 4
 
 
-def _some(rows: Values, indices: np.ndarray) -> Values:
+def _some(rows: Values, indices: Indices) -> Values:
     return {name: values[indices] for name, values in rows.items()}
 
 
@@ -85,7 +85,7 @@ class Study:
         outputs = evaluate(self.graph, {name: values[None] for name, values in row.items()})
         return row if all((np.abs(outputs[n]) <= limits[n]).all() for n in limits) else {}
 
-    def hardest(self, count: int) -> np.ndarray:
+    def hardest(self, count: int) -> Indices:
         """Half the rows with the largest outputs, and half as they come."""
         hardness = np.max(
             [peaks / self.allowances[n].min() for n, peaks in self.peaks.items()], axis=0
@@ -109,7 +109,7 @@ class Study:
 def searches(study: Study) -> list[Search]:
     """One for each distinct way to fuse the graph's linear maps."""
     graph, target, limits = study.graph, study.target, study.limits()
-    memory = target.memory_bytes or psutil.virtual_memory().total * 5 // 8
+    memory = target.memory_bytes or psutil.virtual_memory().total * 3 // 5
     options = (target.batch_size, target.security, memory, target.public_key)
     brief = Brief(*options, limits, study.fillers(limits))
     chains = [

@@ -1,6 +1,6 @@
 """One complete way to run a network, and the circuit and figures that follow from it."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -157,7 +157,7 @@ class Plan:
         seconds *= 1.5 if cache < parameters.expanded_key_bytes else 1
         sent = sum(port.count * rates.request(port.limbs) for port in parameters.inputs.values())
         cost = seconds + chunks * (sent + response * costs.REQUEST_BYTE) + keys * costs.KEY_BYTE
-        spent = Counter[str]()
+        spent = defaultdict[str, float](float)
         for node, time in zip(emitter.nodes, times, strict=True):
             spent[node] += time * seconds / whole.seconds
         depths = {operation.node: stage for operation, stage in self.stages.items()}

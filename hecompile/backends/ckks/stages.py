@@ -6,6 +6,7 @@ bits: the logarithm of a scale.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from math import hypot, log2, sqrt
 
 from hecompile.backends.ckks import integers
@@ -50,6 +51,17 @@ class Needs:
     weight_bits: Mapping[tuple[Operation, int], float]
     """The least scale of each term."""
     means: Mapping[Operation, Floats]
+
+
+def _lift_floors(stages: list[Stage]) -> None:
+    for stage in stages:
+        stage.rescaled_floor = log2(hypot(2**stage.rescaled_floor, 2**stage.floor))
+    for index, (before, stage) in enumerate(pairwise(stages)):
+        # A stage that multiplies takes the square of the scale before it, whatever it needs.
+        for source, bits in stage.weights.items() if stage.multiplies else ():
+            least = bits if source == index else (stages[source].rescaled_floor + bits) / 2 + 1
+            before.floor = max(before.floor, least)
+            before.rescaled_floor = max(before.rescaled_floor, least)
 
 
 def measure_needs(
@@ -111,13 +123,5 @@ def measure_needs(
             require(index, stages[source], bits)
             if schedule.babies[term] != (0,):
                 disturb(source, switching)
-    for stage in found:
-        stage.rescaled_floor = log2(hypot(2**stage.rescaled_floor, 2**stage.floor))
-    for index, stage in enumerate(found):
-        # A stage that multiplies takes the square of the scale before it, whatever it needs.
-        for source, bits in stage.weights.items() if stage.multiplies else ():
-            before = found[index - 1]
-            least = bits if source == index - 1 else (found[source].rescaled_floor + bits) / 2 + 1
-            before.floor = max(before.floor, least)
-            before.rescaled_floor = max(before.rescaled_floor, least)
+    _lift_floors(found)
     return Needs(found, weight_bits, {operation: gain.mean for operation, gain in gains.items()})

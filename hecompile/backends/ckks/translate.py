@@ -53,7 +53,7 @@ def _scaled(weights: Weights, factors: Floats) -> Weights:
 
 
 def _power_of_two(sizes: Floats) -> Floats:
-    return np.exp2(np.ceil(np.log2(np.clip(sizes, _SMALLEST, _LARGEST))))
+    return np.asarray(np.exp2(np.ceil(np.log2(np.clip(sizes, _SMALLEST, _LARGEST)))))
 
 
 def _by_channel(sizes: Floats, channel: Indices) -> Floats:

@@ -58,7 +58,7 @@ def to_coefficients(
     )
     halves *= _tables(slots)[2] * (scale / slots)
     coefficients = np.concatenate([halves.real, halves.imag], axis=1)
-    return np.rint(coefficients, out=coefficients)
+    return np.asarray(np.rint(coefficients, out=coefficients))
 
 
 def to_slots(coefficients: Floats) -> NDArray[np.complex128]:
@@ -71,4 +71,4 @@ def to_slots(coefficients: Floats) -> NDArray[np.complex128]:
 def automorphism(degree: int, exponent: int) -> Indices:
     """Where each transformed value of `a(X ** exponent)` lies in the transform of `a`."""
     order = bit_reversal(degree)
-    return order[(2 * order + 1) * exponent % (2 * degree) // 2]
+    return order.take((2 * order + 1) * exponent % (2 * degree) // 2)

@@ -105,7 +105,7 @@ class _Run:
         return x
 
     def _rounding(self, shape: c.Shape) -> Floats:
-        return self._secret * (noise.rounding(self._ring.degree) / shape.scale)
+        return np.asarray(self._secret * (noise.rounding(self._ring.degree) / shape.scale))
 
     def _apply(self, step: c.Instruction, values: dict[int, Floats]) -> Floats:
         shape, parameters = step.result, self._circuit.parameters

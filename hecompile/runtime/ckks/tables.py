@@ -30,7 +30,7 @@ def twiddles(degree: int, prime: int) -> Floats:
     odd = powers[1::2]
     exponent = 2 * int(np.argmin(np.where(odd < 0, odd + prime, odd))) + 1
     wanted = encoding.bit_reversal(degree) * exponent
-    return powers[np.stack([wanted, -wanted]) & (2 * degree - 1)]
+    return np.asarray(powers[np.stack([wanted, -wanted]) & (2 * degree - 1)])
 
 
 def galois_exponent(key: Key, degree: int) -> int:
@@ -98,9 +98,13 @@ class Tables:
             for j, (p, multiplier) in enumerate(zip(target, multipliers[group], strict=True)):
                 weights[group, j, : len(primes)] = [centred(c * multiplier, p) for c in cofactors]
                 weights[group, j, -1] = centred(-modulus * multiplier, p)
-        tables = (weights, factors, [1 / p for p in source])
-        uploaded = (self._floats(table) for table in tables)
-        conversion = Conversion(self._indices(tuple(spans)), *uploaded, self.basis(target))
+        conversion = Conversion(
+            self._indices(tuple(spans)),
+            self._floats(weights),
+            self._floats(factors),
+            self._floats(1 / p for p in source),
+            self.basis(target),
+        )
         return self._floats(scaling), conversion
 
     def _extension(

@@ -166,7 +166,7 @@ class CpuDevice:
 
     def prepare_permutation(self, sources: Indices) -> Uploaded:
         tile = pointwise.TILE
-        return sources[::tile] // tile * tile, (sources % tile * 8).astype(np.uint16)
+        return np.argsort(sources[::tile]) * tile, (sources % tile * 8).astype(np.uint16)
 
     def switch(
         self,

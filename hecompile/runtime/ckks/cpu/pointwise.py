@@ -31,7 +31,7 @@ from hecompile.runtime.ckks.modular import (
 TILE = SCRATCH_BYTES // 16
 """Positions handled together. A rotation maps each aligned tile onto another."""
 _STREAMS = 16  # products summed in one sweep; at most SUM_TERMS, and few enough to prefetch
-_AHEAD = 4 * VECTOR_BYTES
+_AHEAD = 12 * VECTOR_BYTES
 
 _INDICES = array(1, types.int64)
 _by_twos, _by_fours = spread_loader(2), spread_loader(4)
@@ -222,7 +222,7 @@ def switch(
     offsets: Any,
     primes: Any,
 ) -> None:
-    """`tiles` and `offsets` give each position's source: its tile's start, and bytes within."""
+    """`tiles` are where each tile goes; `offsets` are each position's source, in bytes into it."""
     count, _, limbs, n = out.shape
     tile, space = min(n, TILE), scratch()
     job = -1
@@ -234,8 +234,8 @@ def switch(
         p, lift, at = primes[limb], splat(lifts[limb]), (item, 0, limb)
         inverse, lifted_parts = 1.0 / p, before.shape[1] if lifts[limb] != 0 else 0
         digit, sample, lifted = row(digits, at), row(key, (0, 0, key_limbs[limb])), row(before, at)
-        for start in range(0, n, tile):
-            origin = 8 * (tiles[start // tile] if len(tiles) else start)
+        for origin in range(0, 8 * n, 8 * tile):
+            start = tiles[origin // 8 // tile] if len(tiles) else origin // 8
             for k in range(origin, origin + 8 * tile, VECTOR_BYTES):
                 high0 = high1 = splat(SUM_ORIGIN)
                 low0 = low1 = splat(0.0)

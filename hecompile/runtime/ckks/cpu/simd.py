@@ -22,13 +22,13 @@ _DOUBLE, _INT32, _INT64 = ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_DOUBLE, LANES)
 
 
-class VectorType(types.Type):
+class VectorType(types.Type):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__("Vector")
 
 
 @register_model(VectorType)
-class _VectorModel(models.PrimitiveModel):
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, _VECTOR)
 
@@ -49,7 +49,6 @@ def _primitive(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], A
             return context.get_dummy_value() if result is types.void else value
 
         typers = [lambda: result, lambda a: result, lambda a, b: result]
-        typers += [lambda a, b, c: result]
         type_callable(stub)(lambda _: typers[len(arguments)])
         lower_builtin(stub, *[types.Any] * len(arguments))(lower)
         return stub
@@ -99,7 +98,7 @@ lower_builtin(operator.neg, VectorType)(lambda _c, builder, _s, values: builder.
 type_callable(fma)(lambda _: lambda a, b, c: _vector if _vector in (a, b, c) else types.float64)
 
 
-@lower_builtin(fma, types.Any, types.Any, types.Any)
+@lower_builtin(fma, types.Any, types.Any, types.Any)  # type: ignore[untyped-decorator]
 def _lower_fma(_context: Any, builder: Any, signature: Any, values: Any) -> Any:
     if signature.return_type != _vector:
         return builder.fma(*values)
@@ -212,7 +211,7 @@ def dealers(run: int) -> tuple[Any, Any]:
     return _primitive(four, types.int64)(deal), _primitive(types.void, types.int64, four)(collect)
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def row(_typing: Any, array: Any, index: Any) -> Any:
     """The address of `array[index]`, where `index` is a tuple of leading indices."""
 

@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numba import njit, types
 from numba.core import event
 
 from hecompile.runtime.ckks.cpu.simd import fetch_add, observe, row
+from hecompile.runtime.ckks.modular import Function
 from hecompile.runtime.progress import announce
 
 T = TypeVar("T")
@@ -28,9 +29,15 @@ _INLINED_MODULES = ("simd", "team", "transform")
 _IDLE_SPINS = 1_000_000
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-inner = njit(**_OPTIONS, no_cpython_wrapper=True)
-"""Compiles a function that allocates nothing, and that only compiled code calls."""
-inlined = njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)
+
+
+def inner(function: Function) -> Function:
+    """Compile a function that allocates nothing, and that only compiled code calls."""
+    return cast(Function, njit(**_OPTIONS, no_cpython_wrapper=True)(function))
+
+
+def inlined(function: Function) -> Function:
+    return cast(Function, njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)(function))
 
 
 def array(dimensions: int, element: Any = types.float64) -> Any:
@@ -67,7 +74,7 @@ def kernel(*signature: Any) -> Callable[[Callable[..., Any]], Callable[[], Any]]
     return routine(types.int64[::1], types.int64, *signature)
 
 
-class _Announcer(event.Listener):
+class _Announcer(event.Listener):  # type: ignore[misc]
     def on_start(self, _: object) -> None:
         announce("Compiling kernels for this machine (first run only)")
 
