@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hecompile.runtime.ckks.cuda.kernel import subroutine
+from hecompile.runtime.ckks.modular import subroutine
 
 ROUNDS = 14
 KEY_WORDS = 4 * (ROUNDS + 1)

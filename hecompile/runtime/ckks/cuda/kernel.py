@@ -3,15 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import gcd
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numba import cuda
-from numba.extending import register_jitable
 
 from hecompile.runtime.ckks.cuda.view import View
-
-F = TypeVar("F", bound=Callable[..., Any])
+from hecompile.runtime.ckks.modular import subroutine
 
 MOST_THREADS = 512
 """No block is larger, and every kernel is compiled so that two of this size fit a processor."""
@@ -58,12 +56,6 @@ class Kernel:
 
 def kernel(*parameters: Parameter) -> Callable[[Callable[..., None]], Kernel]:
     return lambda function: Kernel(function, parameters)
-
-
-def subroutine(function: F) -> F:
-    """Let kernels call `function`. It stays plain Python, so the simulator can call it too."""
-    register_jitable(function)
-    return function
 
 
 def grid(count: int, parts: int, limbs: int, n: int, threads: int = MOST_THREADS // 2) -> Grid:

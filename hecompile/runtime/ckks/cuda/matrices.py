@@ -14,7 +14,8 @@ from hecompile.runtime.ckks.cuda.kernel import FLOATS, STACK, Array, kernel, pla
 from hecompile.runtime.ckks.cuda.view import View
 from hecompile.runtime.ckks.modular import fma, multiply, nearest, reduce
 
-_MOST_ENTRIES_PER_WEIGHT = 32
+_MOST_ZEROS_PER_WEIGHT = 64  # about where cuBLAS should stop paying, by counting instructions
+_MOST_ZEROS = 1 << 26
 
 
 class Dense(NamedTuple):
@@ -34,7 +35,8 @@ class Sparse(NamedTuple):
 def densified(matrix: IntegerMatrix) -> Floats | None:
     """None if it would be nearly all zeros, as a large convolution is."""
     counts, width = np.diff(matrix.starts), int(matrix.columns.max(initial=0)) + 1
-    if len(counts) * width > _MOST_ENTRIES_PER_WEIGHT * len(matrix.weights):
+    zeros = len(counts) * width - len(matrix.weights)
+    if zeros > min(_MOST_ZEROS_PER_WEIGHT * len(matrix.weights), _MOST_ZEROS):
         return None
     dense = np.zeros((len(counts), width))
     dense[np.repeat(np.arange(len(counts)), counts), matrix.columns] = matrix.weights

@@ -9,8 +9,8 @@ import numpy as np
 from numba import cuda
 
 from hecompile.runtime.ckks.cuda.aes import TABLE_WORDS, encrypt
-from hecompile.runtime.ckks.cuda.kernel import INTEGERS, Array, kernel, place, subroutine
-from hecompile.runtime.ckks.modular import multiply, reduce
+from hecompile.runtime.ckks.cuda.kernel import INTEGERS, Array, kernel, place
+from hecompile.runtime.ckks.modular import multiply, reduce, subroutine
 
 
 @subroutine

@@ -18,7 +18,6 @@ from hecompile.runtime.ckks.cuda.kernel import (
     Array,
     kernel,
     place,
-    subroutine,
 )
 from hecompile.runtime.ckks.modular import (
     SUM_ORIGIN,
@@ -30,6 +29,7 @@ from hecompile.runtime.ckks.modular import (
     multiply,
     nearest,
     reduce,
+    subroutine,
 )
 
 TILE = 2 * MOST_THREADS

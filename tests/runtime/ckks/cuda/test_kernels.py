@@ -134,7 +134,7 @@ def test_key_switch(both, key, digits, parts, has_after):
         (7, 1, False, 1),
         (8, 1, True, 2),
         (20, 0.7, False, 2),
-        (300, 0.02, True, 0),
+        (300, 0.008, True, 0),
         (9, 0, False, 0),
     ],
 )
