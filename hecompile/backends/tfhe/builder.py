@@ -30,6 +30,8 @@ from hecompile.runtime.tfhe.circuit import (
 
 _ALARM_LIFT = 2
 """In cells, what a guarded table adds to each entry, so that a negated or zero one stands out."""
+_MOST_COUNTED = 255
+"""A larger count would need lookups with less noise, so its groups are watched in turn."""
 _SLACK = 0.01
 
 
@@ -218,14 +220,18 @@ class Builder:
             entries = np.full(len(elements), -1), (group[: len(elements)], elements)
             terms.append(_term(source, sparse.csr_array(entries, (groups, elements[-1] + 1))))
             group = group[len(elements) :]
-        bits = (2 * groups).bit_length()
-        calm = (np.arange(self.cells) < 2).astype(np.int64) << (WIDTH - bits)
-        total = _term(wire + 1, sparse.csr_array(np.full((1, groups), -1)))
-        return [
+        bits, is_last = (2 * groups).bit_length(), groups <= _MOST_COUNTED
+        entry = 1 << (WIDTH - bits) if is_last else _ALARM_LIFT * self._cell
+        calm = np.where(np.arange(self.cells) < 2, entry, 0)
+        steps: list[Sum | Lookup] = [
             Sum(tuple(terms), bias),
             Lookup(wire, calm[None], np.zeros(groups, np.int64)),
-            Sum((total,), groups * calm[:1]),
-        ], bits
+        ]
+        if is_last:
+            total = _term(wire + 1, sparse.csr_array(np.full((1, groups), -1)))
+            return [*steps, Sum((total,), groups * calm[:1])], bits
+        later, bits = self._alarm({wire + 1: np.arange(groups)}, wire + 2)
+        return steps + later, bits
 
     def _integers(self, cells: Floats) -> Indices:
         return np.asarray(np.rint(np.fmod(cells, 2 * self.cells) * self._cell).astype(np.int64))

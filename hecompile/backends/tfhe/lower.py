@@ -44,11 +44,6 @@ def lower(graph: Graph, target: Target, judge: Judge) -> Lowered:
             f"Concrete has TFHE parameters for {native.SECURITY_BITS} bits of security, not for "
             f"{target.security}; use --security {native.SECURITY_BITS} or --backend ckks"
         )
-    if target.public_key:
-        raise OptionError(
-            "TFHE programs have no public key, so one party encrypts every input; compile with "
-            "--no-public-key if that will do, or with --backend ckks"
-        )
     native.concrete()
     maxima = (name for name, node in graph.nodes.items() if isinstance(node, Maximum))
     graph = order_pooling(graph, dict.fromkeys(maxima, True))
@@ -103,16 +98,16 @@ def _narrow_weights(
 ) -> tuple[Quantized, native.Compiled]:
     """Smaller weights multiply the noise less, which now and then buys cheaper parameters."""
     announce("Choosing TFHE parameters")
-    widths, compiled = best.widths, native.compile_circuit(best.circuit)
-    for weight_bits in reversed(range(widths.weight_bits - 3, widths.weight_bits)):
-        if Parameters(compiled.description).summary().get("decomposition_levels", 0) <= _FEW_LEVELS:
-            break
-        narrower = quantize(graph, target, replace(widths, weight_bits=weight_bits))
-        if _measure(narrower, judge).excess > min(1, excess + _NARROWING_LOSS):
-            break
-        cheaper = native.compile_circuit(narrower.circuit)
-        if cheaper.feedback.complexity < 0.9 * compiled.feedback.complexity:
-            best, compiled = narrower, cheaper
+    compiled = native.compile_circuit(best.circuit)
+    if Parameters(compiled.description).summary().get("decomposition_levels", 0) <= _FEW_LEVELS:
+        return best, compiled
+    for fewer in (2, 1):
+        widths = replace(best.widths, weight_bits=best.widths.weight_bits - fewer)
+        narrower = quantize(graph, target, widths)
+        if _measure(narrower, judge).excess <= min(1, excess + _NARROWING_LOSS):
+            cheaper = native.compile_circuit(narrower.circuit)
+            pays = cheaper.feedback.complexity < 0.9 * compiled.feedback.complexity
+            return (narrower, cheaper) if pays else (best, compiled)
     return best, compiled
 
 
@@ -141,7 +136,12 @@ def _candidates(graph: Graph) -> list[Widths]:
     """From the cheapest up."""
     if any(map(_is_tabulated, graph.nodes.values())):
         return sorted(
-            (Widths(bits, bits + 2, *extra) for bits in _LOOKUP_COST for extra in _EXTRA_LOOKUPS),
+            (
+                Widths(bits, bits + 2, *extra)
+                for bits in _LOOKUP_COST
+                # Below four bits, lookups hardly get cheaper.
+                for extra in _EXTRA_LOOKUPS[: None if bits >= 4 else 1]
+            ),
             key=lambda w: _LOOKUP_COST[w.lookup_bits] * (1 + w.coarse_lookups + w.staggered),
         )
     factors: dict[str, int] = {}
