@@ -12,6 +12,7 @@ from hecompile.report.names import kind
 from hecompile.runtime.report import LayerReport, Report
 
 _FEWEST_ROWS = 100
+_THIN_MARGIN = 1.1
 _RULE_OF_THREE = 3
 """If no prediction in n rows changed, fewer than 3 / n will, with 95% confidence."""
 
@@ -78,3 +79,5 @@ def _notes(job: Job, accuracy: Accuracy) -> Iterator[str]:
             f"and a tolerance of {tolerance:g} needs {needed:,}. Pass at least "
             f"{ceil(needed / HELD_OUT_SHARE):,} rows in all."
         )
+    elif accuracy.forecast > _THIN_MARGIN * tolerance:
+        yield f"The margin is thin: on other rows the figure may reach {accuracy.forecast:.2%}."

@@ -36,6 +36,9 @@ def accepted_range(
         low, high = _widened(calibration, spec)
     else:
         low, high = DEFAULT_RANGE
+    if np.dtype(spec.dtype).kind in "iu":
+        limits = np.iinfo(spec.dtype)
+        low, high = np.maximum(low, float(limits.min)), np.minimum(high, float(limits.max))
     return Range(np.array(low, np.float64, ndmin=1), np.array(high, np.float64, ndmin=1))
 
 

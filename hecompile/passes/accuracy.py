@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hecompile.ir.graph import Graph
 from hecompile.ir.interpreter import evaluate
-from hecompile.passes.rewrite import take
+from hecompile.passes.rewrite import require_finite, take
 from hecompile.runtime.arrays import Arrays, Floats, Values
 from hecompile.runtime.rows import count
 
@@ -122,7 +122,10 @@ class Judge:
 
     @cached_property
     def _exact(self) -> Values:
-        return evaluate(self.graph, self.inputs)
+        outputs = evaluate(self.graph, self.inputs)
+        for key, values in outputs.items():
+            require_finite(self.graph.nodes[self.graph.outputs[key]], values)
+        return outputs
 
     @cached_property
     def _scores(self) -> list[str]:
@@ -134,12 +137,14 @@ class Judge:
         """The middle of each single value that the client's last steps keep within bounds."""
         sizes = {key: self.graph.nodes[name].size for key, name in self.graph.outputs.items()}
         far = np.array([[-1e9], [-1e6], [1e6], [1e9]])
-        ends = self.finish({key: far * np.ones(size) for key, size in sizes.items()})
+        with np.errstate(over="ignore"):
+            ends = self.finish({key: far * np.ones(size) for key, size in sizes.items()})
         return {
             name: float(values.mean())
             for name, values in ends.items()
             if values.dtype.kind == "f"
             and values.size == len(far)
+            and np.isfinite(values).all()
             and np.allclose(values[[0, 3]], values[[1, 2]], rtol=0, atol=1e-3)
         }
 

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 
-from hecompile.ir.graph import Graph, Node
+from hecompile.ir.graph import Function, Graph, Node
 from hecompile.ir.interpreter import apply, walk
-from hecompile.passes.rewrite import elements, take
+from hecompile.passes.rewrite import elements, require_finite, take
 from hecompile.runtime.arrays import Floats, Values
 
 _ELEMENTS, _FEWEST_ROWS = 1 << 25, 640
@@ -43,6 +43,8 @@ class Layerwise(ABC):
         uses = self.graph.use_counts()
         for name, value in walk(self.graph, rows):
             node, self.exact[name] = self.graph.nodes[name], value
+            if isinstance(node, Function):
+                require_finite(node, value)
             self.add(name, self.replacement(name, node))
             uses.subtract(node.sources)
             self.exact = {held: exact for held, exact in self.exact.items() if uses[held]}

@@ -5,10 +5,12 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from hecompile.errors import InputError
 from hecompile.ir.graph import Add, Graph, Input, Multiply, Node
-from hecompile.runtime.arrays import Arrays, Indices
+from hecompile.runtime.arrays import Arrays, Floats, Indices
 
 
 def with_sources(node: Node, renamed: Mapping[str, str]) -> Node:
@@ -36,3 +38,12 @@ def take(rows: Arrays, which: slice | Indices) -> dict[str, NDArray[Any]]:
 def elements(graph: Graph) -> int:
     """The values that one row gives rise to: a measure of the time that it takes to evaluate."""
     return sum(node.size for node in graph.nodes.values())
+
+
+def require_finite(node: Node, values: Floats) -> None:
+    if not np.isfinite(values).all():
+        layers = ", ".join(map(repr, node.origin))
+        raise InputError(
+            f"the model itself gives NaN or infinity{f' at {layers}' * bool(layers)} on some rows; "
+            "pass --calibration or --input-range with only such values as it is meant for"
+        )

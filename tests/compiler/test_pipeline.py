@@ -165,3 +165,29 @@ def test_trained_models_keep_their_predictions(shared, name, options, kept):
 
     assert np.mean(found.argmax(1) == expected.argmax(1)) >= kept
     assert np.isnan(found).any(axis=1).mean() <= 1 / 2000
+
+
+def test_a_model_that_is_undefined_on_the_range_is_refused():
+    source = two_layers("Log(h)")
+    source.graph.node[1].name = "log"
+
+    with pytest.raises(hecompile.InputError, match=r"NaN or infinity at 'log'.*--input-range"):
+        hecompile.compile(source)
+
+
+@pytest.mark.parametrize("batch_size", [1, 8])
+@pytest.mark.parametrize("far", [8, 90])
+def test_a_row_outside_its_interval_is_named_and_spoils_none_silently(batch_size, far):
+    source, rows = two_layers("Tanh(h)", outputs=1), normal(4, seed=1)
+    program = hecompile.compile(source, normal(500), input_range=(-99, 99), batch_size=batch_size)
+    rows[2] = far
+
+    with pytest.raises(hecompile.DivergenceError) as divergence:
+        program.predict(rows)
+
+    outputs = divergence.value.outputs
+    named = np.isnan(outputs[:, 0])
+    assert named[2]
+    assert np.flatnonzero(named).tolist() == list(divergence.value.rows)
+    assert named.sum() == 1 or batch_size > 1
+    np.testing.assert_allclose(outputs[~named], reference(source, rows)[~named], atol=0.05)

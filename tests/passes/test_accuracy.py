@@ -19,6 +19,8 @@ def finishing(function):
     [
         (1, np.positive, "regression"),
         (1, lambda x: np.maximum(x, 0), "regression"),
+        (1, np.exp, "regression"),
+        (1, lambda x: x.astype(np.float16), "regression"),
         (1, special.expit, "classification"),
         (1, lambda x: (x > 0).astype(np.int64), "classification"),
         (3, np.positive, "classification"),
