@@ -79,7 +79,7 @@ def compile_model(
         typer.Option(
             parser=options.parse_size,
             metavar="SIZE",
-            show_default="two thirds of this machine's",
+            show_default="three fifths of this machine's",
             help="The server's memory, such as 16GB.",
         ),
     ] = None,
