@@ -23,9 +23,8 @@ def _divides(part: int, whole: int) -> bool:
 
 
 def _within(indices: NDArray[Any], kind: type, low: int, high: int) -> bool:
-    return (
-        indices.dtype == kind and low <= indices.min(initial=low) <= indices.max(initial=low) < high
-    )
+    is_inside = not indices.size or (low <= int(indices.min()) and int(indices.max()) < high)
+    return indices.dtype == kind and is_inside
 
 
 def _are_starts(starts: NDArray[Any], count: int, total: int) -> bool:
