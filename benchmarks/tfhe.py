@@ -1,7 +1,7 @@
 """Time one encrypted row on each back end, and on Concrete ML where that is installed.
 
-    python benchmarks/tfhe.py trees [--peer PYTHON DRIVER]
-    python benchmarks/tfhe.py MODEL.onnx CALIBRATION.npz TEST.npz [--peer PYTHON DRIVER]
+    python -m benchmarks.tfhe trees [--peer PYTHON DRIVER]
+    python -m benchmarks.tfhe MODEL.onnx CALIBRATION.npz TEST.npz [--peer PYTHON DRIVER]
 
 `trees` is the model of examples/tabular. The .npz files hold images `x` of uint8. DRIVER is a
 script that takes the same workload, runs it under PYTHON, and ends with a line of JSON.
@@ -12,12 +12,12 @@ import json
 import runpy
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
 import hecompile
+from benchmarks.measure import timed
 from hecompile.frontend import import_model
 
 EXAMPLE = Path(__file__).parents[1] / "examples/tabular/train.py"
@@ -39,11 +39,6 @@ def labels(outputs):
     if first.ndim == 1:
         return first
     return np.where(np.isnan(first[:, 0]), -1, first.argmax(axis=1))
-
-
-def timed(action):
-    started = time.perf_counter()
-    return action(), round(time.perf_counter() - started, 3)
 
 
 def measure(model, calibration, test, backend, runs, threads):

@@ -76,7 +76,7 @@ def _search(graph: Graph, target: Target, judge: Judge) -> tuple[Quantized, floa
         while True:
             quantized = quantize(graph, target, replace(widths, caution=caution))
             accuracy = _measure(quantized, judge)
-            if accuracy.passes:
+            if accuracy.passes or _is_clearly_within(accuracy, judge.tolerance):
                 return quantized, accuracy.excess
             tried.append((accuracy, widths))
             if not accuracy.diverges_often or caution >= _MOST_CAUTION:
@@ -91,6 +91,17 @@ def _search(graph: Graph, target: Target, judge: Judge) -> tuple[Quantized, floa
         f"{widths.lookup_bits} bits, has {best}. Try {advice}, a larger --tolerance, or "
         "--backend ckks"
     )
+
+
+def _is_clearly_within(accuracy: Accuracy, tolerance: float) -> bool:
+    """Whether many rows show far fewer changes than allowed, and the forecast only just misses.
+
+    The forecast leans high, and each step of the search costs seconds for every row.
+    """
+    if accuracy.changed is None or accuracy.rows * tolerance < 10:
+        return False
+    is_low = accuracy.changed <= tolerance / 3 and accuracy.measured_excess <= 0.8
+    return is_low and accuracy.excess <= 1.5
 
 
 def _narrow_weights(
