@@ -20,6 +20,7 @@ SCORE_SLACK = 10
 _ROWS_PER_DIVERGENCE = 2000
 _FAR = 8  # A row has diverged if an output is this many times the largest of the model's.
 _STANDARD_ERRORS = 2
+_DRIFT = 1.05  # New rows have slightly larger errors than rows that the model was trained on.
 _FORECAST_ERRORS, _WIDEST_MARGIN = 1.4, 2.5
 _FORECAST_ELEMENTS = 1 << 19
 _BLEND, _FEWEST_BLENDS = 0.175, 1200
@@ -215,5 +216,7 @@ def _relative_error(found: NDArray[Any], expected: NDArray[Any]) -> tuple[float,
         squares = np.where(finite, ours - theirs, 0) ** 2
         by_row = squares.mean(axis=1) / (np.mean(np.where(finite, theirs, 0) ** 2) or 1)
         bound = by_row.mean() + _STANDARD_ERRORS * by_row.std() / np.sqrt(len(by_row))
-    error, most = np.nan_to_num(np.sqrt([by_row.mean(), bound]), nan=np.inf, posinf=np.inf)
+    error, most = np.nan_to_num(
+        np.sqrt([by_row.mean(), _DRIFT**2 * bound]), nan=np.inf, posinf=np.inf
+    )
     return float(error), float(most)

@@ -86,7 +86,12 @@ class _Approximator(Layerwise):
     def __init__(self, graph: Graph, degrees: Degrees, style: Style) -> None:
         super().__init__(graph)
         self._degrees, self._style = degrees, style
-        functions = sum(isinstance(node, Function) for node in graph.nodes.values())
+        functions = sum(
+            (node.windows.shape[1] - 1).bit_length()
+            if isinstance(node, Maximum) and degrees.get(name, 1) > 1
+            else isinstance(node, Function)
+            for name, node in graph.nodes.items()
+        )
         is_tame = functions <= _SHALLOW and style.proven is None
         self._spread = _SHALLOW_SPREAD if is_tame else _DEEP_SPREAD
         self._channels: dict[str, Indices] = {}
