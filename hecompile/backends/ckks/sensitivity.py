@@ -10,6 +10,7 @@ from hecompile.backends.ckks.translate import Network
 from hecompile.runtime.arrays import Floats, Values
 
 _TINY = 2.0**-40
+_LEAST_GAIN = 32.0  # slopes hold only for small noise, so even a flat spot gets some precision
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def gains(network: Network, rows: Values, allowances: Values) -> dict[Operation,
             add(b, factor * slope * values[a])
         for source, weights in operation.terms:
             add(source, _apply(weights, slope, transposed=True))
-        energy = np.sum(slope**2, axis=0)
+        energy = np.maximum(np.sum(slope**2, axis=0), _LEAST_GAIN**2)
         inputs = [np.mean(values[source] ** 2, axis=0) for source, _ in operation.terms]
         sizes = [float(np.sqrt(np.max(energy * factor))) + _TINY for factor in (1, *inputs)]
         rounding = tuple(_rounding(w, values[source], slope) for source, w in operation.terms)
