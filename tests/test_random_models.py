@@ -23,7 +23,9 @@ def random_model(rng, is_wide):
 
     def add(size, operator, *operands):
         names = [o if isinstance(o, str) else f"w{len(lines)}_{i}" for i, o in enumerate(operands)]
-        weights.update({n: o for n, o in zip(names, operands, strict=True) if not isinstance(o, str)})
+        weights.update(
+            {n: o for n, o in zip(names, operands, strict=True) if not isinstance(o, str)}
+        )
         name = f"v{len(lines)}"
         lines.append(f"{name} = {operator}({', '.join(names)})")
         sizes[name] = size
@@ -65,7 +67,9 @@ def test_three_results_agree(seed):
     source, shape = random_model(rng, is_wide)
     batch_size = int(rng.choice([1, 2] if is_wide else [1, 1, 5, 100, 4096]))
     x = rng.uniform(-1, 1, (300, *shape)).astype(np.float32)
-    program = hecompile.compile(source, calibration=x, batch_size=batch_size, task="regression")
+    program = hecompile.compile(
+        source, calibration=x, batch_size=batch_size, task="regression", backend="ckks"
+    )
     expected = onnxruntime.InferenceSession(source.SerializeToString()).run(None, {"x": x})[0]
     rows = min(batch_size + 1, len(x))
     for result in (program.simulate(x[:rows]), program.predict(x[:rows])):
