@@ -22,7 +22,7 @@ SEVERAL_OPERANDS = re.compile(
     "Add|And|Attention|Concat|Div|Einsum|Equal|Gemm|(Greater|Less).*|MatMul|Max|Mean|Min|Mul|Or"
     "|Sub|Sum|.*GLU|Where|Xor"
 )
-CLIENT_ONLY = {"ArgMax", "ArgMin", "Hardmax", "TopK"}
+CLIENT_ONLY = {"Hardmax", "TopK"}
 WEIGHT = 1.0009765625
 
 # The cases that must be refused, by name, with the words that say why.

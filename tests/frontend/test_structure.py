@@ -127,8 +127,8 @@ def test_hidden_values_are_summed_before_the_client_sees_them():
     assert kinds(checked(after_a_layer("r = Relu(x)  y = ReduceSum(r, axes)")))[1] == "Function"
 
 
-def test_a_label_cannot_go_back_to_the_server():
-    body = "i = ArgMax<axis=1>(x)  f = Cast<to=1>(i)  y = Mul(f, v)"
+def test_what_only_the_client_computes_cannot_go_back_to_the_server():
+    body = "f = Hardmax<axis=1>(x)  y = Mul(f, v)"
     with pytest.raises(ModelError, match="only the client"):
         import_model(after_a_layer(body))
 

@@ -22,7 +22,7 @@ def _take(data: Value, indices: Value, axis: int) -> Value:
     if isinstance(data, Tensor):
         raise Unsupported("needs either its data or its indices to be constant")
     keys = np.arange(data.shape[axis])
-    if indices.term is None and data.ndim == 1 and _are_labels(data):
+    if _is_result(indices) and data.ndim == 1 and _are_labels(data):
         return look_up(indices, keys, data, data[0])
     table = np.moveaxis(data, axis, -1)
     rows = dense(one_hot(indices, keys, strict=True), table.reshape(-1, len(keys)))
@@ -33,6 +33,10 @@ def _take(data: Value, indices: Value, axis: int) -> Value:
 
 def _whole(x: Tensor) -> Tensor:
     return encrypted(apply("Trunc", x)) if x.dtype.kind == "f" else x
+
+
+def _is_result(x: Tensor) -> bool:
+    return x.term is None or x.scores
 
 
 def _are_labels(table: NDArray[Any]) -> bool:
@@ -73,7 +77,7 @@ def one_hot_categories(call: Call) -> Value:
 
 
 def _mapped(x: Tensor, keys: NDArray[Any], labels: NDArray[Any], default: Any) -> Value:
-    if x.term is None or labels.dtype.kind in "OU":
+    if _is_result(x) or labels.dtype.kind in "OU":
         if not _are_labels(labels):
             raise Unsupported("maps a label to fractions, which could be weights")
         return look_up(x, keys, labels, default)

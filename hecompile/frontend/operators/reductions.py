@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hecompile.frontend.algebra import dense, on_client, reduce
+from hecompile.frontend.algebra import dense, on_client, reduce, weighted_sum
 from hecompile.frontend.limits import check_size
 from hecompile.frontend.pointwise import apply, multiply, subtract
 from hecompile.frontend.registry import Call, operator
@@ -13,6 +13,7 @@ from hecompile.frontend.softmax import log_sum_exp, softmax
 from hecompile.frontend.tensor import Tensor, Value, concatenate, encrypted, from_blocks, to_blocks
 from hecompile.runtime.functions import BLOCK_FUNCTIONS
 
+_MOST_RIVALS = 32  # every pair is compared
 _CLIENT = "Computed by the client, at the end of a model"
 
 
@@ -83,7 +84,20 @@ def normalized_scores(call: Call) -> Value:
     return softmax(x, axes, logarithm=name == "LogSoftmax")
 
 
-@operator("ArgMax ArgMin", _CLIENT)
+def _winner(blocks: Tensor, sign: float, last_wins_ties: bool) -> Tensor:
+    """On the server: the position of the score that beats every other."""
+    count = blocks.shape[-1]
+    first, second = np.triu_indices(count, 1)
+    lead = weighted_sum(blocks[..., np.c_[first, second]], np.array([sign, -sign]))
+    first_wins = apply("Greater" if last_wins_ties else "GreaterOrEqual", lead, 0.0)
+    order, each = np.arange(float(count)), np.eye(count)
+    wins = dense(first_wins, (each[first] - each[second]).T, order)
+    return weighted_sum(encrypted(apply("Greater", wins, count - 1.5)), order)
+
+
+@operator(
+    "ArgMax ArgMin", f"The client's at the end; else comparisons, of up to {_MOST_RIVALS} scores"
+)
 def position_of_extreme(call: Call) -> Value:
     x = call.tensor()
     axes = [call.get("axis") % x.ndim]
@@ -91,6 +105,10 @@ def position_of_extreme(call: Call) -> Value:
     position: Value = on_client(call.node.op_type, blocks)
     if call.get("select_last_index"):
         position = subtract(blocks.shape[-1] - 1.0, on_client(call.node.op_type, blocks[..., ::-1]))
+    if blocks.term is not None and 1 < blocks.shape[-1] <= _MOST_RIVALS:
+        sign = 1.0 if call.node.op_type == "ArgMax" else -1.0
+        winner = _winner(blocks, sign, call.get("select_last_index"))
+        position = replace(encrypted(position), term=winner.term)
     return _with_axes(call, position, x, axes)
 
 

@@ -118,3 +118,12 @@ def test_a_row_that_leaves_the_tables_is_named():
 def test_refusals(options, error, words):
     with pytest.raises(error, match=words):
         compiled(network(), **options)
+
+
+def test_an_argmax_inside_a_network_becomes_lookups():
+    body = "i = ArgMax<axis=1>(x)  f = Cast<to=1>(i)  y = Mul(f, v)"
+    source = model(f"(float[N, 3] x) => (float[N, 2] y) {{ {body} }}", v=(2,))
+    rows = np.argsort(ROWS[:, :3], axis=1).astype(np.float32)
+    program = compiled(source, rows, tolerance=0.05)
+    assert program.report.lookups
+    assert relative_error(program.predict(rows[:6]), expected_of(source, rows[:6])["y"]) < 0.05
