@@ -1,6 +1,6 @@
 """Measure a deployment on this machine: HTTP, long inputs and a Dask cluster, all on loopback.
 
-    python benchmarks/deployment.py overhead|clients|rows|cluster [--model MODEL.onnx]
+    python -m benchmarks.deployment overhead|clients|rows|cluster [--model MODEL.onnx]
 
 The model must take MNIST images. Every answer is checked against onnxruntime.
 """
@@ -10,23 +10,20 @@ import json
 import os
 import signal
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 import hecompile
+from benchmarks.measure import HECOMPILE, serving, timed
 from hecompile.frontend import import_model
 from hecompile.runtime.progress import listening
 
 EXAMPLE = Path(__file__).parents[1] / "examples/cryptonets"
-COMMAND = [sys.executable, "-m", "hecompile"]
 
 
 class Bench:
@@ -44,25 +41,17 @@ class Bench:
         if not error < 2e-3:
             raise SystemExit(f"wrong answers: off by {error:.1e} of the largest output")
 
-    @contextmanager
-    def serving(self, *options):
-        command = [*COMMAND, "serve", self.folder / "server.hec", "--port", "0", *options]
-        with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            try:
-                yield process.stderr.readline().split()[-1], process
-            finally:
-                process.terminate()
-
 
 def seconds(action, *arguments):
-    started = time.perf_counter()
-    action(*arguments)
-    return time.perf_counter() - started
+    return timed(action, *arguments)[1]
 
 
 def overhead(bench):
     """One row through `server.run` and through HTTP, turn about, on one thread."""
-    with bench.serving("--threads", "1") as (url, _), hecompile.Connection(url) as connection:
+    with (
+        serving(bench.folder / "server.hec", "--threads", "1") as (url, _),
+        hecompile.Connection(url) as connection,
+    ):
         local = bench.program.server(connection.client.evaluation_key, threads=1)
         request = connection.client.encrypt(bench.images[:1])
         bench.require_right(connection.client.decrypt(connection.run(request)), [0])
@@ -83,7 +72,10 @@ def clients(bench):
                 bench.require_right(connection.predict(bench.images[index]), [index])
                 resident.append(process.memory_info().rss / 1e6)
 
-    with bench.serving("--max-queue", "3") as (url, process), ThreadPoolExecutor(8) as pool:
+    with (
+        serving(bench.folder / "server.hec", "--max-queue", "3") as (url, process),
+        ThreadPoolExecutor(8) as pool,
+    ):
         list(pool.map(ask, range(8)))
         metrics = httpx.get(f"{url}/metrics", trust_env=False).text.splitlines()
     return {
@@ -98,7 +90,7 @@ def rows(bench):
 
     def measured(line):
         started, peak = sum(os.times()[2:4]), 0
-        process = psutil.Popen([*COMMAND, *line.split()], cwd=bench.folder)
+        process = psutil.Popen([*HECOMPILE, *line.split()], cwd=bench.folder)
         while process.poll() is None:
             peak = max(peak, process.memory_info().rss)
             time.sleep(0.01)

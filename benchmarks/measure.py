@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/performance.md"
 HECOMPILE = (sys.executable, "-m", "hecompile")
@@ -66,11 +68,11 @@ def process(*command, folder=ROOT, **environment):
 
 @contextmanager
 def serving(program, *options):
-    """The address of `hecompile serve` on loopback, and its process id."""
+    """The address of `hecompile serve` on loopback, and its process."""
     command = [*HECOMPILE, "serve", program, "--port", "0", *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            yield server.stderr.readline().split()[-1], server.pid
+            yield server.stderr.readline().split()[-1], server
         finally:
             server.terminate()
 

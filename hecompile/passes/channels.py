@@ -25,7 +25,7 @@ def channels_of(node: Node, *sources: Indices) -> Indices:
         case Linear():
             labels = sources[0]
             for factor in node.factors:
-                labels = _mapped(factor, labels)
+                labels = mapped(factor, labels)
             return labels
         case Add() | Multiply():
             left, right = sources
@@ -44,7 +44,7 @@ def _input_channels(node: Input) -> Indices:
     return np.arange(node.size)
 
 
-def _mapped(factor: Factor, labels: Indices) -> Indices:
+def mapped(factor: Factor, labels: Indices) -> Indices:
     if isinstance(factor, Convolution):
         return np.repeat(np.arange(len(factor.weight)), prod(factor.output_shape[1:]))
     if isinstance(factor, Dense):

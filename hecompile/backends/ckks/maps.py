@@ -85,20 +85,6 @@ def _anchors(factor: Factor) -> Indices:
             return np.asarray(first, np.int64)
 
 
-def channels_after(factors: Sequence[Factor], channel: Indices) -> Indices:
-    """Which outputs share their weights, given which inputs did."""
-    for factor in factors:
-        match factor:
-            case Dense():
-                channel = np.tile(np.arange(len(factor.weight)), factor.repeat)
-            case Convolution():
-                filters = len(factor.weight)
-                channel = np.repeat(np.arange(filters), factor.output_size // filters)
-            case Gather():
-                channel = channel[_anchors(factor)]
-    return channel
-
-
 def _product(matrices: Sequence[Matrix]) -> Matrix:
     result = matrices[-1]
     for matrix in reversed(matrices[:-1]):

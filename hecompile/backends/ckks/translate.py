@@ -15,6 +15,7 @@ from hecompile.backends.ckks.operations import Operation, chebyshev_series, in_o
 from hecompile.errors import ModelError
 from hecompile.ir.factors import Convolution
 from hecompile.ir.graph import Add, Graph, Input, Linear, Multiply, Polynomial
+from hecompile.passes.channels import mapped
 from hecompile.runtime.arrays import Floats, Indices
 
 _SMALLEST, _LARGEST = 2.0**-200, 2.0**200
@@ -158,7 +159,8 @@ class _Translator:
             weights = maps.combine(piece, with_taps=not source.operation.sources)
             unit = source.unit
             weights = weights.scaled(columns=unit) if isinstance(weights, Map) else weights * unit
-            channel = maps.channels_after(piece, channel)
+            for factor in piece:
+                channel = np.maximum(mapped(factor, channel), 0)
             value = _Sum(channel, np.zeros(len(channel)), ((source.operation, weights),))
             if piece is not pieces[-1]:
                 guess = Map.of(weights).row_norms()

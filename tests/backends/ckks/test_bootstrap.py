@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from hecompile.backends.ckks import bootstrap
-from hecompile.backends.ckks.lower import Study, lower, searches
+from hecompile.backends.ckks.lower import lower, searches
 from hecompile.backends.ckks.placement import place
 from hecompile.backends.ckks.stages import Stage
+from hecompile.backends.ckks.study import Study
 from hecompile.ir.factors import Dense
 from hecompile.ir.graph import Add, Graph, Input, Linear, Polynomial
 from hecompile.ir.interpreter import evaluate
