@@ -58,8 +58,8 @@ class Search:
         is_scalar = rows == degree // 2
         widths, slack = {float(MAX_PRIME_BITS), MAX_PRIME_BITS - 3.0}, 12 if is_scalar else -1
         exact = min(stage.widest_prime for stage in needs.stages) - 0.05
-        if is_scalar and log2(degree) + 8 < exact < MAX_PRIME_BITS - 2:
-            widths = {float(MAX_PRIME_BITS), exact + 2, exact + 0.5, exact - 1}
+        if is_scalar and log2(degree) + 8 < exact < MAX_PRIME_BITS - 5:
+            widths = {float(MAX_PRIME_BITS), *(exact + more for more in (-1, 0.5, 2, 3.5, 5))}
         for widest in sorted(widths):
             drafts = ladder.drafts(needs.stages, degree, widest, self._headroom)
             small = (draft for draft in drafts if draft.bits + 20 < limit)

@@ -46,8 +46,10 @@ class Study:
 
     def _largest(self, name: str) -> Floats:
         """For each row, the largest output to expect in a batch that holds it."""
-        peaks, batch = self.peaks[name], self.target.batch_size if self.target.calibrated else 1
-        others = min(np.quantile(peaks, batch / (batch + 1)), 16 * np.median(peaks))
+        peaks, batch = self.peaks[name], self.target.batch_size
+        # Real rows may all give smaller outputs than the wildest of the made-up ones.
+        share = min(batch / (batch + 1), 1 if self.target.calibrated else 0.6)
+        others = min(np.quantile(peaks, share), 16 * np.median(peaks))
         return np.maximum(peaks, others or peaks.max() or 1)
 
     def limits(self) -> dict[str, float]:
@@ -58,7 +60,7 @@ class Study:
         proven = interval_bounds(self.graph, self.target.bounds)
         for name, node in self.graph.outputs.items():
             bound = 1.01 * float(np.abs(proven[node]).max()) + self.allowances[name].max()
-            limits[name] = min(bound, 2**6 * limits[name])
+            limits[name] = min(bound, 2**4 * limits[name])
         return limits
 
     def fillers(self, limits: Mapping[str, float]) -> dict[str, Floats]:
