@@ -134,7 +134,9 @@ class Plan:
         keys = sum(
             rates.key_bytes(key.limbs, key.key.special, key.key.slack) for key in parameters.keys
         )
-        working = whole.scratch_bytes + min(whole.scratch_bytes // 2, IDLE_BYTES)
+        # Whole stacks of a full batch are too large for the pool of idle buffers to keep.
+        idle = IDLE_BYTES // 8 if self.rows == ring.slots else IDLE_BYTES
+        working = whole.scratch_bytes + min(whole.scratch_bytes // 2, idle)
         weights = whole.weight_bytes + one.weight_bytes
         stored = sum(
             term.diagonals.nbytes + term.products.nbytes
