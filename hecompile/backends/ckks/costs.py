@@ -9,15 +9,18 @@ from functools import cache
 from math import log2
 from typing import assert_never
 
+import numpy as np
+
 from hecompile.runtime.ckks import circuit as c
 from hecompile.runtime.ckks.arithmetic import plain_length
+from hecompile.runtime.ckks.cpu.panels import LARGEST_DIGIT, best_width
 from hecompile.runtime.ckks.evaluator import WAVE_BYTES
 from hecompile.runtime.ckks.ring import Ring
 from hecompile.runtime.ckks.wire import packed_bytes
 
 _TRANSFORM_LAYER = 0.20e-9
 _PRODUCT = 0.22e-9  # modular, within a sum
-_INTEGER_PRODUCT = 0.055e-9
+_SHORT_PRODUCT = 0.015e-9  # of 16 bits
 _PASS = 0.6e-9  # reduce and store
 _STREAM = 0.5e-9  # read from main memory
 _TENSOR = 1.6e-9
@@ -69,8 +72,14 @@ class Rates:
         each = self._n * parts * _PRODUCT + length * _STREAM
         return limbs * (count * each + outputs * parts * self._n * _PASS) + _LAUNCH
 
-    def integer_products(self, count: int, outputs: int, parts: int, limbs: int) -> float:
-        return parts * limbs * self._n * (count * _INTEGER_PRODUCT + outputs * _PASS)
+    def integer_products(
+        self, count: int, size: float, inputs: int, outputs: int, parts: int, limbs: int
+    ) -> float:
+        """`count` weights of this mean `size`."""
+        digits = 1 + (size > LARGEST_DIGIT / 3)
+        weight, primes = count * min(size, LARGEST_DIGIT / 2), self.ring.basis(limbs)
+        work, _ = best_width(digits * count, digits * outputs, weight, primes)
+        return parts * self._n * (work * _SHORT_PRODUCT + limbs * inputs * _PASS)
 
     def tensor(self, limbs: int) -> float:
         return limbs * self._n * _TENSOR
@@ -135,14 +144,10 @@ def _price(rates: Rates, block: c.Block, step: c.Instruction, refresh: Price) ->
             return Price(shape.count * rates.unpack(shape.limbs))
         case c.MatrixProduct():
             entries = len(step.matrix.weights)
-            sample = step.matrix.weights[:: entries // 1000 + 1]
-            # Each time that a sum would outgrow float64, it is reduced and stored.
-            reductions = (
-                entries * abs(sample).sum() / max(len(sample), 1) * max(rates.ring.primes) / 2**53
-            )
-            sums = shape.count + int(reductions)
-            seconds = rates.integer_products(entries, sums, shape.parts, shape.limbs)
-            return Price(seconds, 16 * entries)
+            sample = np.abs(step.matrix.weights[:: entries // 1000 + 1])
+            size = float(sample.mean()) if entries else 0.0
+            sizes = (entries, size, shapes[0].count, shape.count, shape.parts, shape.limbs)
+            return Price(rates.integer_products(*sizes), 6 * entries)
         case c.Diagonals():
             return price_diagonals(rates, step, (source.count for source in shapes), block.rows)
         case c.Multiply():

@@ -170,7 +170,7 @@ class Emitter:
                 continue
             shape, least = self._shape(sources[term]), self._needs.weight_bits[operation, term]
             available = working.scale / shape.scale
-            scale = integers.exact_scale(weights, available, least, max(self._ladder.ring.primes))
+            scale = integers.exact_scale(weights, available, least)
             if not self._sketch:
                 loss += integers.loss(weights, scale or available, self._needs.means[source])
             if scale:

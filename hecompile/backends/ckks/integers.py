@@ -1,4 +1,4 @@
-"""Weights as integers that are small enough for exact products in float64."""
+"""Weights as integers, for exact matrix products, as small as their precision allows."""
 
 from math import ceil, log2
 
@@ -6,10 +6,11 @@ import numpy as np
 
 from hecompile.backends.ckks.maps import Map, Weights
 from hecompile.runtime.arrays import Floats
-from hecompile.runtime.ckks.circuit import IntegerMatrix
+from hecompile.runtime.ckks.circuit import LARGEST_WEIGHT, IntegerMatrix
+from hecompile.runtime.ckks.cpu.panels import LARGEST_DIGIT
 
-LONG_SUMS, SHORT_SUMS = 32, 4
-"""Products between two reductions: enough to hide them, and enough to beat modular products."""
+_LIGHT_WEIGHT = 2**11
+"""A mean size up to which the products' sums seldom have to be closed."""
 
 
 def exact_bits(weights: Weights) -> float:
@@ -18,19 +19,12 @@ def exact_bits(weights: Weights) -> float:
     return np.inf if grains is None else -log2(grains[grains > 0].min(initial=1))
 
 
-def spare_bits(weights: Map, terms: int) -> float:
-    """What the weights' scale and a prime may take together, in sums of this many `terms`."""
-    mean, largest = weights.magnitudes
-    return min(53 - log2(terms * mean), 52.8 - log2(largest))
-
-
-def exact_scale(weights: Map, available: float, least_bits: float, prime: int) -> float | None:
+def exact_scale(weights: Map, available: float, least_bits: float) -> float | None:
     """`available`, or a whole fraction of it if that is too fine. None if no scale will do."""
-    widest = 2**30 / weights.magnitudes[1]
-    long, short = (
-        min(2 ** spare_bits(weights, n) / prime, widest) for n in (LONG_SUMS, SHORT_SUMS)
-    )
-    fractions = [available / ceil(available / finest) for finest in (long, short)]
+    mean, largest = weights.magnitudes
+    one_digit = LARGEST_DIGIT / largest
+    finest = (min(_LIGHT_WEIGHT / mean, one_digit), one_digit, LARGEST_WEIGHT / largest)
+    fractions = [available / ceil(available / scale) for scale in finest]
     return next((s for s in fractions if s == available or s >= 2**least_bits), None)
 
 

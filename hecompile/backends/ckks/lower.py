@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 
 from hecompile.backends.ckks import maps, sensitivity
-from hecompile.backends.ckks.plan import Brief
+from hecompile.backends.ckks.plan import Brief, Plan
 from hecompile.backends.ckks.search import Search
 from hecompile.backends.ckks.study import SAMPLE_ELEMENTS, Study
 from hecompile.backends.ckks.translate import translate
@@ -21,7 +21,8 @@ from hecompile.runtime.records import store
 _GROWTHS = (np.inf, 1.5)  # fuse every chain of linear maps, or split those that would swell
 _SIGMAS = 1.3  # on the worst sample row, whose gain is itself well above the usual
 _SPARE_BITS = 2  # beyond the bound that decryption refuses
-_ATTEMPTS = 4
+_ATTEMPTS = 5
+_BAD_LUCK = 3
 
 
 def searches(study: Study) -> list[Search]:
@@ -44,35 +45,41 @@ def searches(study: Study) -> list[Search]:
     return found
 
 
+def _cheapest(options: list[Search], margin: float, security: int) -> Plan:
+    plans = [(search.rank(plan), plan) for search in options if (plan := search.best(margin))]
+    if not plans:
+        raise ModelError(
+            f"no CKKS parameters with {security}-bit security have the depth and "
+            "precision that this model needs; try a lower --security, a larger --tolerance "
+            "or --backend tfhe"
+        )
+    (shortfall, _), plan = min(plans, key=lambda pair: pair[0])
+    if shortfall:
+        raise ResourceError(
+            f"the smallest program for this model needs {shortfall / 1e9:.1f} GB of memory, "
+            f"and {plan.brief.memory_bytes / 1e9:.1f} GB are allowed; use a smaller "
+            "--batch-size, or pass --memory if the server is larger than this machine"
+        )
+    return plan
+
+
 def lower(graph: Graph, target: Target) -> Lowered:
     announce("Choosing parameters")
     study = Study(graph.pruned(), target)
     options, margin, previous = searches(study), log2(_SIGMAS), np.inf
     for _ in range(_ATTEMPTS):
         announce("Choosing parameters")
-        plans = [(search.rank(plan), plan) for search in options if (plan := search.best(margin))]
-        if not plans:
-            raise ModelError(
-                f"no CKKS parameters with {target.security}-bit security have the depth and "
-                "precision that this model needs; try a lower --security, a larger --tolerance "
-                "or --backend tfhe"
-            )
-        (shortfall, _), plan = min(plans, key=lambda pair: pair[0])
-        if shortfall:
-            raise ResourceError(
-                f"the smallest program for this model needs {shortfall / 1e9:.1f} GB of memory, "
-                f"and {plan.brief.memory_bytes / 1e9:.1f} GB are allowed; use a smaller "
-                "--batch-size, or pass --memory if the server is larger than this machine"
-            )
-        estimate = plan.build(sketch=False)
+        plan = _cheapest(options, margin, target.security)
+        estimate, is_scalar = plan.build(sketch=False), plan.rows == plan.ladder.ring.slots
         # Other rows than these, and more of them, will stray somewhat further.
-        excess = study.excess(estimate.circuit) / (
-            0.7 if plan.rows == plan.ladder.ring.slots else 0.5
-        )
+        excess = study.excess(estimate.circuit) / (0.7 if is_scalar else 0.5)
         # More bits stop helping once a bootstrap's own noise is the larger part.
         if excess <= 1 or (plan.bootstrapper and excess > previous / 1.5):
             break
-        margin, previous = margin + log2(excess) + 0.25, excess
+        step = log2(excess) + 0.25
+        # How scalar weights round is partly luck, so a small miss first gets half the remedy.
+        is_unlucky = is_scalar and previous == np.inf and excess < _BAD_LUCK
+        margin, previous = margin + step / (1 + is_unlucky), excess
     else:
         raise ModelError(
             "encryption noise could not be kept small enough for this model; its outputs may "

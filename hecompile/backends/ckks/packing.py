@@ -121,7 +121,8 @@ class _Search:
                 seconds += term.source.count * (rates.decompose(limbs, special) + switches)
                 seconds += key * len(babies)
             if self._features == 1:
-                seconds += rates.integer_products(term.products, target.count, 2, limbs)
+                sizes = (term.source.count, target.count, 2, limbs)
+                seconds += rates.integer_products(term.products, 0, *sizes)
             else:
                 seconds += rates.products(term.products, target.count, 2, used, length)
         return Choice(target, seconds, schedule, takes_real_part=is_complex)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import islice
-from math import ceil, inf, log2
+from math import ceil, inf
 
 from hecompile.backends.ckks import bootstrap, costs, ladder, placement
 from hecompile.backends.ckks.costs import Rates
@@ -18,6 +18,8 @@ from hecompile.runtime.ckks.modular import MAX_PRIME_BITS
 from hecompile.runtime.ckks.ring import MAX_MODULUS_BITS, SPARSE_DEGREE, Ring
 
 _DRAFTS = 5
+_WIDEST = (MAX_PRIME_BITS - 3, MAX_PRIME_BITS)
+_WHOLE_PIECES = (31.9, 41.9, 44.9, MAX_PRIME_BITS)  # primes that integer products cut with no waste
 _FEWEST_SPECIAL = 3  # in a ring that bootstraps
 _DEEP_LIMBS = 10  # a guess at an operation's limbs there
 
@@ -56,11 +58,8 @@ class Search:
         )
         # Without rotations, keys are switched only at large scales, where their noise is slight.
         is_scalar = rows == degree // 2
-        widths, slack = {float(MAX_PRIME_BITS), MAX_PRIME_BITS - 3.0}, 12 if is_scalar else -1
-        exact = min(stage.widest_prime for stage in needs.stages) - 0.05
-        if is_scalar and log2(degree) + 8 < exact < MAX_PRIME_BITS - 5:
-            widths = {float(MAX_PRIME_BITS), *(exact + more for more in (-1, 0.5, 2, 3.5, 5))}
-        for widest in sorted(widths):
+        slack = 12 if is_scalar else -1
+        for widest in _WHOLE_PIECES if is_scalar else _WIDEST:
             drafts = ladder.drafts(needs.stages, degree, widest, self._headroom)
             small = (draft for draft in drafts if draft.bits + 20 < limit)
             ladders = (ladder.realize(d, needs.stages, degree, limit, slack) for d in small)

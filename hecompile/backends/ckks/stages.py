@@ -10,7 +10,6 @@ from itertools import pairwise
 from math import hypot, log2, sqrt
 
 from hecompile.backends.ckks import integers
-from hecompile.backends.ckks.maps import Map
 from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.packing import Choice
 from hecompile.backends.ckks.sensitivity import Gain
@@ -41,8 +40,6 @@ class Stage:
     """For each earlier stage that it reads, the least scale of those weights."""
     limb_seconds: float = 0.0
     ciphertexts: int = 0
-    widest_prime: float = 64.0
-    """Past this, its integer matrix products slow down."""
 
 
 @dataclass(frozen=True)
@@ -115,10 +112,6 @@ def measure_needs(
                 bits = max(bits, share + log2(gain.rounding[term]))
                 if stages[source] == index - 1 and len(operation.terms) == 1:
                     bits = min(bits, integers.exact_bits(weights) + 1e-9)
-                if isinstance(weights, Map):
-                    stage.widest_prime = min(
-                        stage.widest_prime, integers.spare_bits(weights, integers.LONG_SUMS) - bits
-                    )
             weight_bits[operation, term] = bits
             require(index, stages[source], bits)
             if schedule.babies[term] != (0,):

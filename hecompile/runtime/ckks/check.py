@@ -114,7 +114,7 @@ def _check_step(step: c.Instruction, sources: list[c.Shape], ring: Ring, feature
             )
             _require(_are_starts(matrix.starts, shape.count, len(matrix.columns)), "a matrix")
             _require(_within(matrix.columns, np.int32, 0, sources[0].count), "a matrix")
-            largest = 2**53 // max(ring.primes) - 2
+            largest = c.LARGEST_WEIGHT
             _require(_within(matrix.weights, np.int32, -largest, largest + 1), "an inexact product")
         case c.Multiply():
             left, right, *addend = sources

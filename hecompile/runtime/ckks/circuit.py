@@ -17,6 +17,8 @@ from hecompile.runtime.ckks.ring import Ring
 
 SQUARE, TO_SPARSE, FROM_SPARSE = "square", "to sparse", "from sparse"
 ROTATE, CONJUGATE = "rotate", "conjugate"
+LARGEST_WEIGHT = 2**30
+"""Of an `IntegerMatrix`."""
 
 
 @dataclass(frozen=True, order=True)

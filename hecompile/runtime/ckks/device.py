@@ -138,7 +138,7 @@ class Device(Protocol):
         """
 
     def prepare_matrix(self, matrix: IntegerMatrix, primes: tuple[int, ...]) -> Uploaded:
-        """Each weight times each prime is below 2**53; longer sums are the device's to split."""
+        """In a form whose products with residues of these primes are exact."""
 
     def matrix_product(
         self, out: Stack, x: Stack, matrix: Uploaded, biases: Uploaded | None, basis: Basis

@@ -66,12 +66,15 @@ def test_sums_of_products(is_extreme, length, parts):
 
 @pytest.mark.parametrize("is_extreme", [False, True])
 @pytest.mark.parametrize("density", [0, 0.05, 1])
-def test_matrix_products_are_exact_at_the_largest_weights(is_extreme, density):
+@pytest.mark.parametrize("largest", [1, 255, 2**15 - 1, 2**15, 2**30])
+def test_matrix_products_are_exact(largest, is_extreme, density):
     rng = np.random.default_rng(0)
-    weights = np.full((13, 300), 30) if is_extreme else rng.integers(-30, 31, (13, 300))
+    weights = rng.integers(-largest, largest + 1, (13, 301))
+    weights[:2] = [[largest], [-largest]]
     rows = sparse.csr_array(weights * (rng.random(weights.shape) < density))
     matrix = DEVICE.prepare_matrix(IntegerMatrix(rows.indptr, rows.indices, rows.data), RING.primes)
-    x, out = extreme_or_random(is_extreme, 300, 2, 16), np.full((13, 2, 5, 16), np.nan)
+    x, out = extreme_or_random(is_extreme, 301, 2, 32), np.full((13, 2, 5, 32), np.nan)
+    x[..., :2] = [0, -1]  # where the lower pieces are at their extremes
     biases = extreme_or_random(is_extreme, 1, 1, 13)[0, 0]
     DEVICE.matrix_product(out, x, matrix, biases, BASIS)
     expected = np.tensordot(rows.toarray().astype(object), integers(x), 1)

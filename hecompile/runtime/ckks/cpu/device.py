@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _NOTHING, _NO_BIASES = np.empty((0, 0, 0, 0)), np.empty((0, 0))
 _IDENTITY = (np.empty(0, np.int64), np.empty(0, np.uint16))
-_STREAM_WORDS = 1 << 14  # the key stream is made and reduced while it is in the cache
+_STREAM_WORDS = 1 << 16  # few enough to be reduced while they are in the cache
 
 
 @cache
@@ -184,10 +184,11 @@ class CpuDevice:
         self._launch(pointwise.switch, out, *operands, *(permutation or _IDENTITY), basis.primes)
 
     def prepare_matrix(self, matrix: IntegerMatrix, primes: tuple[int, ...]) -> Uploaded:
-        return panels.cut_into_panels(matrix)
+        return panels.cut_into_panels(matrix, primes)
 
     def matrix_product(
         self, out: Stack, x: Stack, matrix: Uploaded, biases: Uploaded | None, basis: Basis
     ) -> None:
         biases = _NO_BIASES if biases is None else biases
-        self._launch(panels.product, out, x, biases, basis.primes, *matrix)
+        space = self.empty(*panels.space_for(x, out.shape[2], matrix))
+        self._launch(panels.product, out, x, space, biases, basis.primes, *matrix)

@@ -69,9 +69,9 @@ def reduce_words(x: Any, words: Any, prime: int) -> float:
     for item in range(len(x)):
         target, source = row(x, (item,)), row(words, (item * n,))
         for k in range(0, 8 * n, VECTOR_BYTES):
-            high = load_high_halves(source + k)
+            high = load_high_halves(source + k, 0)
             largest = larger(largest, high)
-            value = multiply(high, shift, p, inverse) + load_low_halves(source + k)
+            value = multiply(high, shift, p, inverse) + load_low_halves(source + k, 0)
             store(target + k, reduce(value, p, inverse))
     space, result = scratch(), 0.0
     store(space, largest)

@@ -1,10 +1,14 @@
-"""Exact products of a small-integer matrix with a stack of ciphertexts.
+"""Exact products of an integer matrix with a stack of ciphertexts.
 
-Sums stay below 2**53, so plain fused multiply-adds are exact. The matrix is cut into panels of
-six rows and the columns that they use, which serves dense layers and convolutions alike.
+Residues are cut into pieces of at most 16 bits, because a core multiplies four times as many of
+those as of float64. Neighbouring columns go in pairs. The matrix is cut into panels of six rows
+and the pairs that they use, each light enough that its sums fit 32 bits. That serves dense layers
+and convolutions alike.
 """
 
-from collections.abc import Iterator
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,164 +18,246 @@ from numpy.typing import NDArray
 from hecompile.runtime.arrays import Floats, Indices
 from hecompile.runtime.ckks.circuit import IntegerMatrix
 from hecompile.runtime.ckks.cpu.simd import (
+    LANES,
+    SUM_MIDDLE,
     VECTOR_BYTES,
+    add_pair_products,
     load,
+    load_high_halves,
+    load_low_halves,
     load_one,
-    prefetch,
+    load_pairs,
+    new_sums,
+    prefetch_far,
     row,
-    splat,
+    scratch,
     store,
+    store_fields,
+    store_sums,
 )
 from hecompile.runtime.ckks.cpu.team import array, inlined, kernel, next_job
-from hecompile.runtime.ckks.modular import fma, reduce
+from hecompile.runtime.ckks.modular import MAX_PRIME_BITS, fma, multiply, reduce
 
-PANEL_ROWS = 6
-_PANEL_COLUMNS = 128  # with one vector of each, they stay in the first cache
-_SWEEP_ROWS = 192  # and the weights of one sweep in the second
+LARGEST_DIGIT = 2**15 - 1
+"""A larger weight is written as two digits, and takes twice the time."""
+
+_RADIX = 2 * LARGEST_DIGIT + 1
+_FEWEST_ROWS, _PANEL_ROWS = 4, 6
+_STRIP = 2 * LANES  # positions
+_SUMS_BYTES = _PANEL_ROWS * VECTOR_BYTES
+_WIDTHS = range(10, 17)
+_CLOSING = 14  # what it costs to turn one piece of a sum into a residue, in products
 
 
 class Panels(NamedTuple):
-    sweeps: Indices  # where each run of panels starts
-    starts: Indices  # where each panel's columns start
-    rows: Indices  # [panels, PANEL_ROWS]; a short panel repeats its last row
-    fresh: NDArray[np.bool_]  # whether a panel is the first to write its rows
-    columns: Indices
-    weights: Floats  # [columns, PANEL_ROWS]
-    sums: Floats  # [panels, k]: the most that a row weighs in any of 2**k equal parts
+    width: int  # the most bits in a piece
+    starts: Indices  # where each panel's pairs start
+    rows: Indices  # [panels, rows]; -1 where a panel is short
+    totals: Floats  # [panels, rows]: the sum of each row's digits
+    factors: Floats  # of each panel's digits; 0 for the first to write its rows, whose factor is 1
+    pairs: NDArray[np.int32]
+    weights: NDArray[np.int16]  # [pairs, rows, 2]
 
 
-def _groups(first_columns: list[int]) -> Iterator[tuple[int, int]]:
-    """A panel ends early rather than take one row that reads other columns than the rest."""
-    first = 0
-    while first < len(first_columns):
-        last = min(first + PANEL_ROWS, len(first_columns))
-        if last - first == PANEL_ROWS:
-            last -= first_columns[first] == first_columns[last - 2] != first_columns[last - 1]
-        yield first, last
+def best_width(entries: int, rows: int, weight: float, primes: Sequence[int]) -> tuple[float, int]:
+    """The work for each position, in 16-bit products, and the width of piece that takes least.
+
+    `weight` is the sum of the sizes of all digits. Narrow pieces are more, but close less often.
+    """
+
+    def work(width: int) -> float:
+        pieces = sum(-(-prime.bit_length() // width) for prime in primes)
+        return pieces * (entries + _CLOSING * (rows + weight / 2 ** (31.5 - width)))
+
+    return min((work(width), width) for width in _WIDTHS)
+
+
+def _groups(matrix: IntegerMatrix) -> Iterator[Indices]:
+    """A group ends early rather than take rows that read other columns than the rest."""
+    ends = np.append(matrix.columns, 0)
+    is_filled = np.diff(matrix.starts) > 0
+    lowest = np.where(is_filled, ends[matrix.starts[:-1]], -1)
+    # The heaviest row decides where a panel is cut, so rows of like weight go together.
+    heft = np.diff(np.append(0, np.abs(matrix.weights).cumsum())[matrix.starts])
+    order = np.lexsort((heft, ends[matrix.starts[1:] - 1], lowest))
+    first, reach = 0, lowest[order].tolist()
+    while first < len(order):
+        last = min(first + _PANEL_ROWS, len(order))
+        alike = bisect(reach, reach[first], first, last) - first
+        last = first + alike if alike >= _FEWEST_ROWS else last
+        yield order[first:last]
         first = last
 
 
-def _window_sums(weights: Floats) -> list[float]:
-    sizes = np.zeros((_PANEL_COLUMNS, PANEL_ROWS))
-    sizes[: len(weights)] = np.abs(weights)
-    sums = [sizes.max()]
-    while len(sizes) > 1:
-        sizes = sizes[::2] + sizes[1::2]
-        sums.append(sizes.max())
-    return sums[::-1]
+def _gathered(matrix: IntegerMatrix, rows: Indices) -> tuple[Indices, Indices]:
+    """The pairs of columns that `rows` use, and their weights."""
+    spans = [slice(matrix.starts[r], matrix.starts[r + 1]) for r in rows]
+    columns = np.concatenate([matrix.columns[span] for span in spans])
+    pairs, places = np.unique(columns >> 1, return_inverse=True)
+    lanes = np.repeat(np.arange(len(rows)), [span.stop - span.start for span in spans])
+    weights = np.zeros((len(pairs), _PANEL_ROWS, 2), np.int64)
+    weights[places, lanes, columns & 1] = np.concatenate([matrix.weights[span] for span in spans])
+    return pairs, weights
 
 
-def cut_into_panels(matrix: IntegerMatrix) -> Panels:
-    ends = np.append(matrix.columns, 0)
-    is_filled = np.diff(matrix.starts) > 0
-    order = np.lexsort((ends[matrix.starts[1:] - 1], ends[matrix.starts[:-1]], is_filled))
-    pieces = []
-    for first, last in _groups(ends[matrix.starts[order]].tolist()):
-        rows = order[np.minimum(np.arange(first, first + PANEL_ROWS), last - 1)]
-        spans = [slice(matrix.starts[r], matrix.starts[r + 1]) for r in rows]
-        columns = np.unique(np.concatenate([matrix.columns[span] for span in spans]))
-        weights = np.zeros((len(columns), PANEL_ROWS))
-        for lane, span in enumerate(spans):
-            weights[np.searchsorted(columns, matrix.columns[span]), lane] = matrix.weights[span]
-        for start in range(0, max(len(columns), 1), _PANEL_COLUMNS):
-            some = slice(start, start + _PANEL_COLUMNS)
-            pieces.append((first // _SWEEP_ROWS, start, rows, columns[some], weights[some]))
-    pieces.sort(key=lambda piece: piece[:2])
-    bands, offsets, row_lists, column_lists, weight_lists = zip(*pieces, strict=True)
-    changes = np.diff(bands, prepend=-1) | np.diff(offsets, prepend=-1)
+def _cuts(digits: Indices, heaviest: int) -> list[int]:
+    """Into runs of pairs in which every row weighs less than `heaviest`."""
+    totals, cuts = np.abs(digits).sum(axis=2).cumsum(axis=0), [0]
+    while len(cuts) == 1 or cuts[-1] < len(digits):
+        before = totals[cuts[-1] - 1] if cuts[-1] else 0
+        cuts.append(int(np.count_nonzero((totals < before + heaviest).all(axis=1))))
+    return cuts
+
+
+def cut_into_panels(matrix: IntegerMatrix, primes: Sequence[int]) -> Panels:
+    weight = float(np.minimum(np.abs(matrix.weights), LARGEST_DIGIT).sum())
+    _, width = best_width(len(matrix.weights), len(matrix.starts) - 1, weight, primes)
+    panels = []
+    for rows in _groups(matrix):
+        pairs, weights = _gathered(matrix, rows)
+        high = (weights + LARGEST_DIGIT) // _RADIX
+        layers = [(1, pairs, weights - high * _RADIX)]
+        if (used := high.any(axis=(1, 2))).any():
+            layers.append((_RADIX, pairs[used], high[used]))
+        for factor, own, digits in layers:
+            for start, stop in pairwise(_cuts(digits, 2 ** (32 - width))):
+                stored = 0.0 if (factor, start) == (1, 0) else float(factor)
+                panels.append((rows, stored, own[start:stop], digits[start:stop].astype(np.int16)))
+    row_lists, factors, pair_lists, weight_lists = zip(*panels, strict=True)
     return Panels(
-        np.append(np.flatnonzero(changes), len(pieces)),
-        np.cumsum([0, *map(len, column_lists)]),
-        np.array(row_lists),
-        np.array(offsets) == 0,
-        np.concatenate(column_lists).astype(np.int64),
+        width,
+        np.cumsum([0, *map(len, pair_lists)]),
+        np.array([[*rows, *[-1] * (_PANEL_ROWS - len(rows))] for rows in row_lists]),
+        np.array([digits.sum(axis=(0, 2)) for digits in weight_lists], np.float64),
+        np.array(factors),
+        np.concatenate(pair_lists).astype(np.int32),
         np.concatenate(weight_lists),
-        np.array([_window_sums(weights) for weights in weight_lists]),
     )
 
 
-@inlined
-def _splat_at(numbers: int, index: int) -> Any:
-    return splat(load_one(numbers + 8 * index))
+def space_for(x: Floats, limbs: int, panels: Panels) -> tuple[int, int, int, int]:
+    """The shape of a stack that holds one strip of `x` in pieces, for each limb."""
+    return limbs, -(-MAX_PRIME_BITS // panels.width), 1, (len(x) + 1) // 2 * LANES
 
 
 @inlined
-def _panel(out: int, x: int, bias: int, strides: Any, panels: Any, panel: int, p: float) -> None:
-    """One vector of six output rows. `bias` is the address of a number for each row, or 0."""
-    _, starts, rows, fresh, columns, weights, sums = panels
-    out_stride, x_stride = strides
-    s0 = s1 = s2 = s3 = s4 = s5 = splat(0.0)
-    t0, t1 = out + rows[panel, 0] * out_stride, out + rows[panel, 1] * out_stride
-    t2, t3 = out + rows[panel, 2] * out_stride, out + rows[panel, 3] * out_stride
-    t4, t5 = out + rows[panel, 4] * out_stride, out + rows[panel, 5] * out_stride
-    if not fresh[panel]:
-        s0, s1, s2, s3, s4, s5 = load(t0), load(t1), load(t2), load(t3), load(t4), load(t5)
-    elif bias:
-        s0, s1 = _splat_at(bias, rows[panel, 0]), _splat_at(bias, rows[panel, 1])
-        s2, s3 = _splat_at(bias, rows[panel, 2]), _splat_at(bias, rows[panel, 3])
-        s4, s5 = _splat_at(bias, rows[panel, 4]), _splat_at(bias, rows[panel, 5])
-    # Reduce as seldom as this prime allows.
-    inverse, halvings = 1.0 / p, 0
-    while (sums[panel, halvings] + 1) * p > 2.0**53:
-        halvings += 1
-    index, last = starts[panel], starts[panel + 1]
-    w = row(weights, (index,))
-    while index < last:
-        stop = min(index + (_PANEL_COLUMNS >> halvings), last)
-        while index < stop:
-            at = x + columns[types.uint64(index)] * x_stride
-            prefetch(at + VECTOR_BYTES)
-            value = load(at)
-            s0, s1 = fma(value, load_one(w), s0), fma(value, load_one(w + 8), s1)
-            s2, s3 = fma(value, load_one(w + 16), s2), fma(value, load_one(w + 24), s3)
-            s4, s5 = fma(value, load_one(w + 32), s4), fma(value, load_one(w + 40), s5)
-            index, w = index + 1, w + 8 * PANEL_ROWS
-        s0, s1, s2 = reduce(s0, p, inverse), reduce(s1, p, inverse), reduce(s2, p, inverse)
-        s3, s4, s5 = reduce(s3, p, inverse), reduce(s4, p, inverse), reduce(s5, p, inverse)
-    store(t0, s0)
-    store(t1, s1)
-    store(t2, s2)
-    store(t3, s3)
-    store(t4, s4)
-    store(t5, s5)
+def _cut(strip: int, step: int, x: Any, at: Any, pieces: int, width: int) -> None:
+    """One strip of every column into pieces, which lie `step` apart.
+
+    The top piece is signed by nature. The others are made so by taking half their range away.
+    """
+    offset = 2.0**52 + (1 << pieces * width - 1)  # 2**52 puts an integer in the mantissa
+    stride, count, first = x.strides[0], len(x), row(x, at)
+    for column in range(0, count, 2):
+        second = first + stride * (column + 1 < count)
+        early = load(first) + offset, load(second) + offset
+        late = load(first + VECTOR_BYTES) + offset, load(second + VECTOR_BYTES) + offset
+        target, start = strip, 0
+        while start < pieces * width:
+            store_fields(target, early + late, (start, width))
+            target, start = target + step, start + width
+        first, strip = first + 2 * stride, strip + VECTOR_BYTES
 
 
-_INDICES = types.int64[::1]
+@inlined
+def _sum(operands: tuple[int, int, Any, int], rows: int) -> None:
+    """One piece of one strip, for the rows of a panel."""
+    sums, piece, pairs, w = operands
+    s0 = s1 = s2 = s3 = s4 = s5 = new_sums()
+    for index in range(len(pairs)):
+        value = load_pairs(piece + pairs[index] * VECTOR_BYTES)
+        s0, s1 = add_pair_products(s0, value, w), add_pair_products(s1, value, w + 4)
+        s2, s3 = add_pair_products(s2, value, w + 8), add_pair_products(s3, value, w + 12)
+        if rows > 4:
+            s4 = add_pair_products(s4, value, w + 16)
+        if rows > 5:
+            s5 = add_pair_products(s5, value, w + 20)
+        w += 4 * _PANEL_ROWS
+    for lane, total in enumerate((s0, s1, s2, s3, s4, s5)):
+        store_sums(sums + lane * VECTOR_BYTES, total)
+
+
+@inlined
+def _joined(sums: int, pieces: int, radix: float, total: float, p: float, inverse: float) -> Any:
+    """The two vectors of one row from their pieces, by Horner's rule, not yet reduced."""
+    at, owed = sums + (pieces - 2) * _SUMS_BYTES, total * radix / 2 - SUM_MIDDLE
+    early = fma(load_low_halves(at + _SUMS_BYTES, -SUM_MIDDLE), radix, load_low_halves(at, owed))
+    late = fma(load_high_halves(at + _SUMS_BYTES, -SUM_MIDDLE), radix, load_high_halves(at, owed))
+    while at > sums:
+        at -= _SUMS_BYTES
+        early = reduce(early * radix, p, inverse) + load_low_halves(at, owed)
+        late = reduce(late * radix, p, inverse) + load_high_halves(at, owed)
+    return early, late
 
 
 @kernel(
-    *(array(4), array(4), array(2), array(1), _INDICES, _INDICES, types.int64[:, ::1]),
-    *(types.boolean[::1], _INDICES, types.float64[:, ::1], types.float64[:, ::1]),
+    *(array(4), array(4), array(4), array(2), array(1), types.int64, types.int64[::1]),
+    *(types.int64[:, ::1], types.float64[:, ::1], types.float64[::1]),
+    *(types.int32[::1], types.int16[:, :, ::1]),
 )
 def product(
     board: Any,
     seen: int,
     out: Any,
     x: Any,
+    space: Any,
     biases: Any,
     primes: Any,
-    sweeps: Any,
+    widest: int,
     starts: Any,
     rows: Any,
-    fresh: Any,
-    columns: Any,
+    totals: Any,
+    factors: Any,
+    pairs: Any,
     weights: Any,
-    sums: Any,
 ) -> None:
     _, parts, limbs, n = out.shape
-    panels, strides = (
-        (sweeps, starts, rows, fresh, columns, weights, sums),
-        (out.strides[0], x.strides[0]),
-    )
-    limb = -1
+    limb, sums, step = -1, scratch(), space.strides[1]
+    share = -(-len(x) // len(factors))
     while True:
         limb = next_job(board, seen, limbs, limb)
         if limb < 0:
             return
-        for sweep in range(len(sweeps) - 1):
-            for part in range(parts):
-                target, source = row(out, (0, part, limb)), row(x, (0, part, limb))
-                bias = row(biases, (limb,)) if len(biases) and part == 0 else 0
-                for k in range(0, 8 * n, VECTOR_BYTES):
-                    for panel in range(sweeps[sweep], sweeps[sweep + 1]):
-                        _panel(target + k, source + k, bias, strides, panels, panel, primes[limb])
+        p, bits, strip = primes[limb], 0, row(space, (limb,))
+        while 1 << bits < p:
+            bits += 1
+        pieces = max(2, -(-bits // widest))
+        width = -(-bits // pieces)
+        inverse, radix = 1.0 / p, float(1 << width)
+        for start in range(0, parts * n, _STRIP):
+            at, following = (0, start // n, limb, start % n), start + _STRIP
+            ahead = row(x, (0, following // n, limb, following % n))
+            _cut(strip, step, x, at, pieces, width)
+            for panel in range(len(factors)):
+                # The next strip arrives a little at a time, behind the arithmetic.
+                for _ in range(share):
+                    prefetch_far(ahead)
+                    prefetch_far(ahead + VECTOR_BYTES)
+                    ahead += x.strides[0]
+                own, w = pairs[starts[panel] : starts[panel + 1]], row(weights, (starts[panel],))
+                count, factor = _PANEL_ROWS, factors[panel]
+                while rows[panel, count - 1] < 0:
+                    count -= 1
+                for piece in range(pieces):
+                    operands = (sums + piece * _SUMS_BYTES, strip + piece * step, own, w)
+                    # Each constant gets a loop of its own, with no branch in it.
+                    if count == 6:
+                        _sum(operands, 6)
+                    elif count == 5:
+                        _sum(operands, 5)
+                    else:
+                        _sum(operands, 4)
+                for lane in range(count):
+                    index, source = rows[panel, lane], sums + lane * VECTOR_BYTES
+                    target = row(out, at) + index * out.strides[0]
+                    early, late = _joined(source, pieces, radix, totals[panel, lane], p, inverse)
+                    if factor > 1:
+                        early = multiply(early, factor, p, inverse)
+                        late = multiply(late, factor, p, inverse)
+                    if factor:
+                        early, late = early + load(target), late + load(target + VECTOR_BYTES)
+                    elif len(biases) and at[1] == 0:
+                        bias = load_one(row(biases, (limb, index)))
+                        early, late = early + bias, late + bias
+                    store(target, reduce(early, p, inverse))
+                    store(target + VECTOR_BYTES, reduce(late, p, inverse))

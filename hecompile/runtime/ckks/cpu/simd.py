@@ -18,22 +18,24 @@ from hecompile.runtime.ckks.modular import fma
 LANES = 8
 VECTOR_BYTES = 8 * LANES
 
-_DOUBLE, _INT32, _INT64 = ir.DoubleType(), ir.IntType(32), ir.IntType(64)
+_DOUBLE, _INT16, _INT32, _INT64 = ir.DoubleType(), *map(ir.IntType, (16, 32, 64))
 _VECTOR = ir.VectorType(_DOUBLE, LANES)
+_INTEGERS, _WORDS = ir.VectorType(_INT32, 2 * LANES), ir.VectorType(_INT64, LANES)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__("Vector")
+    def __init__(self, lanes: Any) -> None:
+        super().__init__(str(lanes))
+        self.lanes = lanes
 
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _VECTOR)
+        super().__init__(manager, kind, kind.lanes)
 
 
-_vector = VectorType()
+_vector, _integers = VectorType(_VECTOR), VectorType(_INTEGERS)
 
 
 def _primitive(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -48,7 +50,7 @@ def _primitive(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], A
             value = emit(builder, *(context.cast(builder, *triple) for triple in cast))
             return context.get_dummy_value() if result is types.void else value
 
-        typers = [lambda: result, lambda a: result, lambda a, b: result]
+        typers = [lambda: result, lambda a: result, lambda a, b: result, lambda a, b, c: result]
         type_callable(stub)(lambda _: typers[len(arguments)])
         lower_builtin(stub, *[types.Any] * len(arguments))(lower)
         return stub
@@ -61,11 +63,11 @@ def _shuffle(builder: Any, lanes: Sequence[int], first: Any, second: Any = None)
     return builder.shuffle_vector(first, first if second is None else second, mask)
 
 
-def _widened(builder: Any, value: Any) -> Any:
-    if value.type == _VECTOR:
+def _widened(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    if isinstance(value.type, ir.VectorType):
         return value
-    first = builder.insert_element(ir.Constant(_VECTOR, ir.Undefined), value, _INT32(0))
-    return _shuffle(builder, [0] * LANES, first)
+    blank = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+    return _shuffle(builder, [0] * lanes, builder.insert_element(blank, value, _INT32(0)))
 
 
 def _read(builder: Any, address: Any, kind: Any) -> Any:
@@ -154,24 +156,23 @@ def gather(builder: Any, base: Any, indices: Any) -> Any:
     """The numbers at `base` that the next `LANES` 16-bit offsets at `indices` name."""
     result = ir.Constant(_VECTOR, ir.Undefined)
     for lane in range(LANES):
-        offset = _read(builder, builder.add(indices, _INT64(2 * lane)), ir.IntType(16))
+        offset = _read(builder, builder.add(indices, _INT64(2 * lane)), _INT16)
         value = _read(builder, builder.add(base, builder.zext(offset, _INT64)), _DOUBLE)
         result = builder.insert_element(result, value, _INT32(lane))
     return result
 
 
 def _half_loader(shift: int) -> Any:
-    """A load of 32 bits from each of the next `LANES` words."""
+    """A load of 32 bits from each of the next `LANES` words, plus an integer."""
 
-    def emit(builder: Any, address: Any) -> Any:
-        kind = ir.VectorType(_INT64, LANES)
-        words = builder.lshr(_read(builder, address, kind), kind([shift] * LANES))
+    def emit(builder: Any, address: Any, addend: Any) -> Any:
+        words = builder.lshr(_read(builder, address, _WORDS), _WORDS([shift] * LANES))
         # Setting the exponent of 2**52 converts an integer, which AVX2 has no instruction for.
-        halves = builder.and_(words, kind([2**32 - 1] * LANES))
-        offset = builder.bitcast(builder.or_(halves, kind([1075 << 52] * LANES)), _VECTOR)
-        return builder.fsub(offset, _VECTOR([2.0**52] * LANES))
+        halves = builder.and_(words, _WORDS([2**32 - 1] * LANES))
+        offset = builder.bitcast(builder.or_(halves, _WORDS([1075 << 52] * LANES)), _VECTOR)
+        return builder.fadd(offset, _widened(builder, builder.fsub(addend, _DOUBLE(2.0**52))))
 
-    return _primitive(_vector, types.int64)(emit)
+    return _primitive(_vector, types.int64, types.float64)(emit)
 
 
 load_low_halves, load_high_halves = _half_loader(0), _half_loader(32)
@@ -209,6 +210,44 @@ def dealers(run: int) -> tuple[Any, Any]:
         _write(builder, address, _shuffle(builder, order, *halves))
 
     return _primitive(four, types.int64)(deal), _primitive(types.void, types.int64, four)(collect)
+
+
+# Sixteen lanes of 32 bits, each a pair of 16-bit numbers or a sum of their products.
+SUM_MIDDLE = 2**31
+"""Where a sum starts, so that it reads as an unsigned half of a word."""
+new_sums = _primitive(_integers)(lambda _: _INTEGERS([SUM_MIDDLE] * 2 * LANES))
+load_pairs = _primitive(_integers, types.int64)(lambda builder, at: _read(builder, at, _INTEGERS))
+store_sums = _primitive(types.void, types.int64, _integers)(_write)
+
+
+@_primitive(_integers, _integers, _integers, types.int64)
+def add_pair_products(builder: Any, sums: Any, pairs: Any, address: Any) -> Any:
+    """Add each pair's dot product with the pair at `address`: one instruction on x86."""
+    weights = _widened(builder, _read(builder, address, _INT32), 2 * LANES)
+    narrow, wide = (ir.VectorType(kind, 4 * LANES) for kind in (_INT16, _INT32))
+    products = builder.mul(
+        *(builder.sext(builder.bitcast(v, narrow), wide) for v in (pairs, weights))
+    )
+    even, odd = (_shuffle(builder, range(first, 4 * LANES, 2), products) for first in (0, 1))
+    return builder.add(sums, builder.add(even, odd))
+
+
+@_primitive(types.void, types.int64, types.UniTuple(_vector, 4), types.UniTuple(types.int64, 2))
+def store_fields(builder: Any, address: Any, vectors: Any, field: Any) -> None:
+    """Fill each word with the bits `(start, width)` of four mantissas, less half their range."""
+    start, width = cgutils.unpack_tuple(builder, field, 2)
+    words, shorts = _WORDS(None), ir.VectorType(_INT16, 4 * LANES)
+    for place, vector in enumerate(cgutils.unpack_tuple(builder, vectors, 4)):
+        bits = builder.lshr(builder.bitcast(vector, _WORDS), _widened(builder, start))
+        bits = builder.and_(bits, _WORDS([0xFFFF] * LANES))
+        words = builder.or_(words, builder.shl(bits, _WORDS([16 * place] * LANES)))
+    size = builder.shl(_INT64(1), width)
+    mask, middle = (
+        _widened(builder, builder.trunc(value, _INT16), 4 * LANES)
+        for value in (builder.sub(size, _INT64(1)), builder.lshr(size, _INT64(1)))
+    )
+    fields = builder.and_(builder.bitcast(words, shorts), mask)
+    _write(builder, address, builder.sub(fields, middle))
 
 
 @intrinsic  # type: ignore[untyped-decorator]
