@@ -15,6 +15,7 @@ import psutil
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/performance.md"
 HECOMPILE = (sys.executable, "-m", "hecompile")
+_AS_INSTALLED = {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}  # pip compiles bytecode
 
 
 def timed(action, *arguments, **options):
@@ -53,7 +54,7 @@ def process(*command, folder=ROOT, **environment):
     done = subprocess.run(
         [sys.executable, "-S", "-c", _WRAPPER, *map(str, command)],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+        env=os.environ | _AS_INSTALLED | environment,
         capture_output=True,
         text=True,
     )

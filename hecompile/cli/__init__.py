@@ -1,5 +1,6 @@
 """The `hecompile` command. Each command imports what it needs, so that `--help` is instant."""
 
+import gc
 import os
 import signal
 import sys
@@ -24,6 +25,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "inspect": inspecting.inspect,
 }
 _DEBUG_VARIABLE = "HECOMPILE_DEBUG"
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 app = typer.Typer(
     add_completion=False,
@@ -58,7 +60,11 @@ def _overview(
 def main() -> None:
     # Unwinding, unlike dying, removes half-written files.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    sys.exit(run(sys.argv[1:]))
+    # Collecting the libraries' many objects, as they load and at exit, would only cost time.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:

@@ -146,8 +146,8 @@ def _price(rates: Rates, block: c.Block, step: c.Instruction, refresh: Price) ->
             entries = len(step.matrix.weights)
             sample = np.abs(step.matrix.weights[:: entries // 1000 + 1])
             size = float(sample.mean()) if entries else 0.0
-            sizes = (entries, size, shapes[0].count, shape.count, shape.parts, shape.limbs)
-            return Price(rates.integer_products(*sizes), 6 * entries)
+            stacks = (shapes[0].count, shape.count, shape.parts, shape.limbs)
+            return Price(rates.integer_products(entries, size, *stacks), 6 * entries)
         case c.Diagonals():
             return price_diagonals(rates, step, (source.count for source in shapes), block.rows)
         case c.Multiply():

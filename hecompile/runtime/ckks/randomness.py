@@ -26,40 +26,49 @@ def residues(sealed: Any, *shape: int) -> NDArray[np.uint64]:
 
 
 @cache
-def _sampler() -> tuple[Any, Arithmetic]:
-    parameters = seal.EncryptionParameters(seal.scheme_type.ckks)
+def _context() -> Any:
+    """Of BFV, which draws as CKKS does but leaves its ciphertexts untransformed."""
+    parameters = seal.EncryptionParameters(seal.scheme_type.bfv)
     parameters.set_poly_modulus_degree(_DEGREE)
     parameters.set_coeff_modulus([seal.Modulus(_PRIME)])
-    return seal.SEALContext(parameters), Arithmetic(Ring(_DEGREE, (_PRIME,), ()), CpuDevice(1))
+    parameters.set_plain_modulus(2)
+    return seal.SEALContext(parameters)
 
 
-def _coefficients(transformed: Floats) -> Floats:
-    _, arithmetic = _sampler()
-    stack = np.where(transformed > _PRIME // 2, transformed - _PRIME, transformed)[:, None, None]
-    tables, primes = arithmetic.tables, (_PRIME,)
-    scaling = tables.residues(pow(_DEGREE, -1, _PRIME), primes)
-    arithmetic.device.interpolate(stack, stack, scaling, tables.basis(primes))
-    return stack.reshape(-1)
+@cache
+def _zero_public_key() -> Any:
+    blob = seal.KeyGenerator(_context()).create_public_key().to_string()
+    return _context().from_public_str(blob[: -16 * _DEGREE] + bytes(16 * _DEGREE))
+
+
+@cache
+def _arithmetic() -> Arithmetic:
+    return Arithmetic(Ring(_DEGREE, (_PRIME,), ()), CpuDevice(1))
+
+
+def _drawn(sealed: list[Any], size: int) -> Floats:
+    numbers = np.array([residues(each, size) for each in sealed]).view(np.int64)
+    numbers -= _PRIME * (numbers > _PRIME // 2)
+    return numbers.astype(np.float64)
 
 
 def ternary(count: int) -> Floats:
     """The coefficients of fresh SEAL secret keys."""
-    context, _ = _sampler()
-    keys = [seal.KeyGenerator(context).secret_key() for _ in range(-(-count // _DEGREE))]
-    return _coefficients(np.array([residues(key, _DEGREE) for key in keys], np.float64))[:count]
+    keys = [seal.KeyGenerator(_context()).secret_key() for _ in range(-(-count // _DEGREE))]
+    stack, arithmetic, primes = _drawn(keys, _DEGREE)[:, None, None], _arithmetic(), (_PRIME,)
+    scaling = arithmetic.tables.residues(pow(_DEGREE, -1, _PRIME), primes)
+    arithmetic.device.interpolate(stack, stack, scaling, arithmetic.tables.basis(primes))
+    return stack.reshape(-1)[:count]
 
 
 def errors(count: int) -> Floats:
-    """Fresh SEAL error terms: what its encryptions of zero decrypt to, under a throwaway key."""
-    context, _ = _sampler()
-    generator = seal.KeyGenerator(context)
-    encryptor = seal.Encryptor(context, generator.secret_key())
-    decryptor = seal.Decryptor(context, generator.secret_key())
-    zero = seal.CKKSEncoder(context).encode(0.0, 1.0)
-    transformed = np.empty((-(-count // _DEGREE), _DEGREE))
-    for block in transformed:
-        block[:] = residues(decryptor.decrypt(encryptor.encrypt_symmetric(zero)), _DEGREE)
-    return _coefficients(transformed)[:count]
+    """Fresh SEAL error terms.
+
+    SEAL encrypts zero as `(u * k0 + e0, u * k1 + e1)`, so a public key of zeros leaves the errors.
+    """
+    encryptor, size = seal.Encryptor(_context(), _zero_public_key()), 2 * _DEGREE
+    pairs = [encryptor.encrypt_zero() for _ in range(-(-count // size))]
+    return _drawn(pairs, size).reshape(-1)[:count]
 
 
 def sparse_secret(degree: int) -> Floats:

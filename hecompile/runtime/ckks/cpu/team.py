@@ -61,6 +61,9 @@ def routine(*signature: Any) -> Callable[[Callable[..., Any]], Callable[[], Any]
         def compiled() -> Any:
             function.__qualname__ += _source_digest()
             dispatcher = njit(**_OPTIONS, cache=True, nogil=True)(function)
+            # `compile` would first import all of numba's compiler, even for code that is cached.
+            if cached := dispatcher._cache._load_overload(signature, dispatcher.targetctx):
+                return cached.entry_point
             with event.install_listener("numba:compile", _Announcer()):
                 return dispatcher.compile(signature)
 
