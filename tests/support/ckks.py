@@ -65,6 +65,6 @@ def refresh_only(degree, slots, levels, limit):
     x, y = (c.Port(np.arange(slots)[None], np.ones(slots), s.limbs, s.scale) for s in (low, high))
     keys = c.sized_keys([refresh.block], degree // 2)
     parameters = c.Parameters(
-        refresher.ring, 128, 1, degree, keys, {"x": x}, {"y": y}, {"y": 2}, {}, False
+        refresher.ring, 128, 1, 1, degree, keys, {"x": x}, {"y": y}, {"y": 2}, {}, False
     )
     return c.Circuit(parameters, main, refresh, 0, 2**34)

@@ -18,7 +18,7 @@ from hecompile.backends.ckks.costs import Rates
 from hecompile.backends.ckks.diagonals import Survey, survey
 from hecompile.backends.ckks.emit import Emitter, Value
 from hecompile.backends.ckks.ladder import Ladder, PrimePicker, Rung
-from hecompile.backends.ckks.layouts import Layout, contiguous
+from hecompile.backends.ckks.layouts import Frame, Layout, contiguous
 from hecompile.backends.ckks.maps import Map
 from hecompile.backends.ckks.operations import Operation, chebyshev_series, in_order
 from hecompile.backends.ckks.packing import Choice, schedule_terms
@@ -123,7 +123,7 @@ class Bootstrapper:
 
     def emit(self, rates: Rates, sketch: bool) -> c.Refresh:
         slots, transform = self._slots, _levels(self._slots)
-        layout, emitter = contiguous(slots, slots), Emitter(self._whole, rates, 1, sketch)
+        layout, emitter = contiguous(slots, Frame(slots, 1)), Emitter(self._whole, rates, 1, sketch)
 
         def compute(
             operation: Operation, level: int, folds: tuple[int, ...] = (), conjugate: bool = False

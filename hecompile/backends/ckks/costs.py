@@ -33,6 +33,8 @@ BASE_BYTES = 200_000_000
 
 # What a second of the client's time and a byte on the wire are worth, in seconds of the server's.
 CLIENT_WEIGHT, REQUEST_BYTE, KEY_BYTE = 0.15, 0.7e-9, 0.35e-9
+# Encoded weights take memory, and the first request waits about ten times this for each byte.
+WEIGHT_BYTE, FREE_WEIGHT_BYTES = 0.15e-9, 1 << 28
 
 
 class Rates:
@@ -114,19 +116,19 @@ class Price:
     largest_weight_bytes: int = 0
 
 
-def price_diagonals(rates: Rates, step: c.Diagonals, counts: Iterable[int], rows: int) -> Price:
+def price_diagonals(rates: Rates, step: c.Diagonals, counts: Iterable[int], stride: int) -> Price:
     """`counts` are the ciphertexts of each term's source."""
     shape, limbs, special = step.result, step.limbs, step.special
     sums = len(step.giants) * shape.count
     seconds = shape.count * rates.divide(shape.parts, limbs - shape.limbs + special, shape.limbs)
     if special:
         groups = [1] * sum(map(bool, step.gaps)) + [
-            *map(len, step.keys(rows, rates.ring.slots).folds)
+            *map(len, step.keys(stride, rates.ring.slots).folds)
         ]
         seconds += shape.count * sum(rates.giant(limbs, special, step.slack, n) for n in groups)
     weights = babies = 0
     for term, count in zip(step.terms, counts, strict=True):
-        used, length = limbs, plain_length(term.diagonals.shape[1], rows)
+        used, length = limbs, plain_length(term.diagonals.shape[1], stride)
         if term.babies != (0,):
             used, switches = limbs + special, len(term.babies) * rates.switch(limbs, special)
             seconds += count * (rates.decompose(limbs, special) + switches)
@@ -149,7 +151,7 @@ def _price(rates: Rates, block: c.Block, step: c.Instruction, refresh: Price) ->
             stacks = (shapes[0].count, shape.count, shape.parts, shape.limbs)
             return Price(rates.integer_products(entries, size, *stacks), 6 * entries)
         case c.Diagonals():
-            return price_diagonals(rates, step, (source.count for source in shapes), block.rows)
+            return price_diagonals(rates, step, (source.count for source in shapes), block.stride)
         case c.Multiply():
             return Price(shape.count * rates.tensor(shape.limbs) + _LAUNCH)
         case c.Rescale():
@@ -175,7 +177,7 @@ def price_block(
         shape = step.result
         sizes.append(rates.stack_bytes(shape.count, shape.parts, shape.limbs))
         if step.bias:
-            length = plain_length(step.bias.values.shape[1], block.rows)
+            length = plain_length(step.bias.values.shape[1], block.stride)
             weights += 8 * len(step.bias.values) * shape.limbs * length
     live: dict[int, int] = {}
     peak = 0

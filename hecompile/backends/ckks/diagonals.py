@@ -2,7 +2,8 @@
 
 An entry joins an input slot to an output slot. Both repeat, so only their distance modulo the
 shorter period counts, and the entries at one distance are a diagonal. Products are made at the
-longer period, and folded down if that is the input's.
+longer period, and folded down if that is the input's. Where rotations do not wrap, a distance
+keeps its sign.
 """
 
 from collections.abc import Sequence
@@ -61,8 +62,13 @@ def _classify(
     return count
 
 
+def _modulus(source: Layout, target: Layout) -> int:
+    """Of distances. Without wrapping, it is large enough that no baby or giant step reaches it."""
+    return min(source.period, target.period) * (1 if source.wraps else 4)
+
+
 def _classified(weights: Map, source: Layout, target: Layout) -> tuple[Indices, NDArray[np.int32]]:
-    matrix, period = weights.matrix, min(source.period, target.period)
+    matrix, period = weights.matrix, _modulus(source, target)
     data = matrix.data.real + np.pi * matrix.data.imag if matrix.dtype.kind == "c" else matrix.data
     found = np.zeros((min(matrix.nnz, target.count * source.count * period), 4), np.int64)
     membership = np.empty(matrix.nnz, np.int32)
@@ -88,8 +94,8 @@ class Survey:
     distinct: int
 
     @property
-    def period(self) -> int:
-        return min(self.source.period, self.target.period)
+    def modulus(self) -> int:
+        return _modulus(self.source, self.target)
 
     @property
     def width(self) -> int:
@@ -123,14 +129,15 @@ class Split:
     high: int
     field_is_giant: bool
 
-    def steps(self, distances: Indices, period: int) -> tuple[Indices, Indices]:
+    def steps(self, distances: Indices, term: Survey) -> tuple[Indices, Indices]:
         def signed(values: Indices, bits: int) -> Indices:
-            half = min(1 << bits, period) >> 1
+            half = min(1 << bits, term.modulus) >> 1
             return (values + half & max(2 * half - 1, 0)) - half
 
         field = signed(distances - signed(distances, self.low), self.high)
         babies = signed(distances - field if self.field_is_giant else field, 30)
-        return babies, distances - babies & period - 1
+        giants = distances - babies & term.modulus - 1
+        return babies, giants if term.source.wraps else signed(giants, 30)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +151,7 @@ class Schedule:
 
     @classmethod
     def of(cls, surveys: Sequence[Survey], split: Split) -> "Schedule":
-        steps = [split.steps(term.distances, term.period) for term in surveys]
+        steps = [split.steps(term.distances, term) for term in surveys]
         babies = tuple(tuple(sorted(set(baby.tolist()))) for baby, _ in steps)
         giants = tuple(sorted({step for _, giant in steps for step in giant.tolist()}))
         return cls(tuple(surveys), split, babies, giants)
@@ -174,7 +181,7 @@ class Schedule:
         count = term.target.count
         if isinstance(term.weights, Map):
             found, choice, table = self._tabulate(term, term.weights)
-            baby, giant = self.split.steps(found[:, 2], term.period)
+            baby, giant = self.split.steps(found[:, 2], term)
             sums = np.searchsorted(self.giants, giant) * count + found[:, 0]
             operands = np.searchsorted(babies, baby) * term.source.count + found[:, 1]
         else:
@@ -194,7 +201,7 @@ class Schedule:
         matrix = weights.matrix
         found, membership = _classified(weights, term.source, term.target)
         hashes, choice = np.unique(found[:, 3], return_inverse=True)
-        baby, giant = self.split.steps(found[:, 2], term.period)
+        baby, giant = self.split.steps(found[:, 2], term)
         if term.source.period >= term.target.period:
             slots = term.source.slot[matrix.indices] - baby[membership]
         else:
@@ -228,10 +235,14 @@ def plaintexts(values: NDArray[Any], layout: Layout, masked: bool) -> Bias:
 
 
 def best_schedule(
-    surveys: Sequence[Survey], baby_cost: float, key_cost: float, hoist_cost: float
+    surveys: Sequence[Survey],
+    baby_cost: float,
+    key_cost: float,
+    hoist_cost: float,
+    product_cost: float,
 ) -> Schedule:
-    """Costs are for one ciphertext, or one key, in giant steps."""
-    bits = max(term.period for term in surveys).bit_length() - 1
+    """Costs are for one ciphertext, one key, or one product on the special primes, in giant steps."""
+    bits = max(term.modulus for term in surveys).bit_length() - 1
     distances = np.concatenate([term.distances for term in surveys])
     if not distances.any():
         return Schedule(tuple(surveys), Split(0, 0, True), ((0,),) * len(surveys), (0,))
@@ -242,15 +253,16 @@ def best_schedule(
     def cost(split: Split) -> float:
         total, giants = 0.0, np.zeros(1 << bits, bool)
         for term in surveys:
-            baby, giant = split.steps(term.distances, term.period)
+            baby, giant = split.steps(term.distances, term)
             giants[giant] = True
-            if turns := np.count_nonzero(np.bincount(baby & term.period - 1)[1:]):
+            if turns := np.count_nonzero(np.bincount(baby & term.modulus - 1)[1:]):
                 total += term.source.count * (hoist_cost + baby_cost * turns) + key_cost * turns
+                total += product_cost * term.products
         return total + np.count_nonzero(giants[1:]) * surveys[0].target.count
 
     cuts = range(lowest, bits + 1)
     best = min((Split(low, bits, True) for low in cuts), key=cost)
-    if len(distances) < 1 << bits - lowest:
+    if len(distances) < (1 << bits - lowest) // (1 if surveys[0].source.wraps else 4):
         fields = [(low, high) for low in cuts for high in cuts if low < high]
         best = min([best, *(Split(*f, giant) for f in fields for giant in (True, False))], key=cost)
     return Schedule.of(surveys, best)

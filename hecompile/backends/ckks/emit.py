@@ -39,9 +39,9 @@ class Emitter:
     """Writes one block. A `sketch` has the right sizes but no weights, and is quick to make."""
 
     def __init__(
-        self, ladder: Ladder, rates: Rates, rows: int, sketch: bool, needs: Needs | None = None
+        self, ladder: Ladder, rates: Rates, stride: int, sketch: bool, needs: Needs | None = None
     ) -> None:
-        self._ladder, self._rates, self._rows = ladder, rates, rows
+        self._ladder, self._rates, self._stride = ladder, rates, stride
         self._sketch, self._needs = sketch, needs
         self.instructions: list[c.Instruction] = []
         self.nodes: list[str] = []
@@ -101,7 +101,7 @@ class Emitter:
         if value.level == level:
             return value
         ones = survey(np.ones(len(value.layout.position)), value.layout, value.layout)
-        schedule, source = best_schedule([ones], 0, 0, 0), self.linear(value.index)
+        schedule, source = best_schedule([ones], 0, 0, 0, 0), self.linear(value.index)
         result = self.resting(value.layout, level)
         return Value(self._diagonals(schedule, [source], level, result), level, value.layout)
 
@@ -143,9 +143,9 @@ class Emitter:
         slack = _slack(working.scale / result.scale / turns**0.5)
 
         def cost(variant: c.Diagonals) -> float:
-            keys = variant.keys(self._rows, self._ladder.ring.slots).needed
+            keys = variant.keys(self._stride, self._ladder.ring.slots).needed
             size = sum(self._rates.key_bytes(working.limbs, key.special, key.slack) for key in keys)
-            seconds = costs.price_diagonals(self._rates, variant, counts, self._rows).seconds
+            seconds = costs.price_diagonals(self._rates, variant, counts, self._stride).seconds
             return seconds + size * costs.KEY_BYTE
 
         variants = [
@@ -198,7 +198,7 @@ class Emitter:
         index, bias = None, np.zeros(operation.size) if operation.bias is None else operation.bias
         if schedule:
             sources = [self._at_least(source, level + 1).index for source, _ in operation.terms]
-            if self._rows == self._ladder.ring.slots:
+            if self._stride == self._ladder.ring.slots:
                 index, loss = self._scalar_terms(operation, schedule, sources, level)
                 bias = bias + loss
             else:
@@ -224,4 +224,4 @@ class Emitter:
 
     def block(self, outputs: Mapping[str, Operation]) -> c.Block:
         indices = {name: self.linear(self.values[o].index) for name, o in outputs.items()}
-        return c.Block(tuple(self.instructions), indices, self._rows)
+        return c.Block(tuple(self.instructions), indices, self._stride)

@@ -22,6 +22,28 @@ def round_up(size: int) -> int:
     return 1 << (int(size) - 1).bit_length()
 
 
+@dataclass(frozen=True)
+class Frame:
+    """How a batch shares the slots of a ciphertext.
+
+    With each feature's rows together, a rotation wraps around within every row, but a plaintext
+    is as long as the batch makes it. With the rows `in_runs`, a plaintext is as short as for one
+    row, but a rotation runs into the next row: turning left and turning right are two diagonals.
+    """
+
+    slots: int
+    rows: int
+    in_runs: bool = False
+
+    @property
+    def features(self) -> int:
+        return self.slots // self.rows
+
+    @property
+    def stride(self) -> int:
+        return 1 if self.in_runs else self.rows
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """Element `i` is at `position[i] % period` of `ciphertext[i]`, repeated at that period."""
@@ -29,11 +51,14 @@ class Layout:
     position: Indices
     period: int
     ciphertext: Indices
+    wraps: bool = True
 
     @classmethod
-    def at(cls, position: Indices, features: int) -> "Layout":
-        period = min(round_up(position.max() + 1), features)
-        return cls(position, period, np.unique(position // period, return_inverse=True)[1])
+    def at(cls, position: Indices, frame: Frame) -> "Layout":
+        period = frame.features
+        period = period if frame.in_runs else min(round_up(position.max() + 1), period)
+        ciphertext = np.unique(position // period, return_inverse=True)[1]
+        return cls(position, period, ciphertext, not frame.in_runs)
 
     @cached_property
     def count(self) -> int:
@@ -60,8 +85,8 @@ class Layout:
         return table
 
 
-def contiguous(size: int, features: int) -> Layout:
-    return Layout.at(np.arange(size), features)
+def contiguous(size: int, frame: Frame) -> Layout:
+    return Layout.at(np.arange(size), frame)
 
 
 def _move_bits(values: Indices, sources: list[int], targets: list[int]) -> Indices:
@@ -76,13 +101,13 @@ def _bits(values: Indices, used: bool) -> list[int]:
     return [bit for bit in range(62) if mask >> bit & 1 == used]
 
 
-def anchored(weights: Map, source: Layout, features: int) -> Layout:
+def anchored(weights: Map, source: Layout, frame: Frame) -> Layout:
     """Leave each output over its anchor, so that a convolution has one diagonal for each tap."""
     base = source.position[weights.anchors]
     base, order = base - base.min(), np.argsort(base, kind="stable")
     rank = np.empty(len(base), np.int64)
     rank[order] = np.arange(len(base)) - np.searchsorted(base[order], base[order])
-    return Layout.at(base | _move_bits(rank, _bits(rank, True), _bits(base, False)), features)
+    return Layout.at(base | _move_bits(rank, _bits(rank, True), _bits(base, False)), frame)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +146,7 @@ def _rereading(reader: Map, columns: Indices, size: int, anchors: Indices) -> Ma
     return Map(sparse.csr_array(arrays, shape=(len(anchors), size)), anchors)
 
 
-def _patches(reader: Map, padded: Indices, features: int) -> Iterator[Presentation]:
+def _patches(reader: Map, padded: Indices, frame: Frame) -> Iterator[Presentation]:
     """A copy of the image for each tap of a convolution."""
     assert reader.taps is not None
     pixels, pixel = np.unique(reader.anchors, return_inverse=True)
@@ -133,20 +158,20 @@ def _patches(reader: Map, padded: Indices, features: int) -> Iterator[Presentati
     grid = _move_bits(padded[pixels], _bits(padded[pixels], True), list(range(62)))
     for places in {p.tobytes(): p for p in (grid, np.arange(len(pixels)))}.values():
         position = np.arange(len(reader.taps))[:, None] * round_up(places.max() + 1) + places
-        plain = Presentation(Layout.at(position.ravel(), features), elements, rewritten)
+        plain = Presentation(Layout.at(position.ravel(), frame), elements, rewritten)
         # Neighbouring windows overlap, so some ciphertexts would be sent twice.
         same = np.unique(plain.table(), axis=0, return_inverse=True)[1].ravel()
         yield replace(plain, layout=replace(plain.layout, ciphertext=same[plain.layout.ciphertext]))
 
 
-def _rotations(reader: Map, features: int) -> Iterator[Presentation]:
+def _rotations(reader: Map, frame: Frame) -> Iterator[Presentation]:
     """Copies that are rotated already, each of which serves its share of the diagonals."""
     outputs, size = reader.matrix.shape
     diagonals = round_up(outputs)
     period = max(round_up(size), diagonals)
     rows = np.repeat(np.arange(outputs), np.diff(reader.matrix.indptr))
     offsets = (reader.matrix.indices - rows) % diagonals
-    spare = min(features // period, diagonals)
+    spare = min(frame.features // period, diagonals)
     for copies in (spare, 2 * spare, 4 * spare, 8 * spare):
         if 1 < copies <= diagonals:
             step, copy = diagonals // copies, np.arange(copies)[:, None]
@@ -154,18 +179,18 @@ def _rotations(reader: Map, features: int) -> Iterator[Presentation]:
             columns = offsets // step * size + reader.matrix.indices
             rewritten = _rereading(reader, columns, len(position), np.zeros(outputs, np.int64))
             elements = np.tile(np.arange(size), copies)
-            yield Presentation(Layout.at(position, features), elements, rewritten)
+            yield Presentation(Layout.at(position, frame), elements, rewritten)
 
 
-def presentations(shape: tuple[int, ...], reader: Map | None, features: int) -> list[Presentation]:
+def presentations(shape: tuple[int, ...], reader: Map | None, frame: Frame) -> list[Presentation]:
     padded = _padded(shape)
     each = np.arange(len(padded))
     plain = dict.fromkeys(
-        Layout.at(p, features) for p in ([each, padded] if features > 1 else [each])
+        Layout.at(p, frame) for p in ([each, padded] if frame.features > 1 else [each])
     )
     found = [Presentation(layout, each) for layout in plain]
-    if reader is None or features == 1:
+    if reader is None or frame.features == 1:
         return found
     if reader.taps is not None and len(reader.taps) <= _MOST_TAPS:
-        return [*found, *_patches(reader, padded, features)]
-    return [*found, *_rotations(reader, features)]
+        return [*found, *_patches(reader, padded, frame)]
+    return [*found, *_rotations(reader, frame)]

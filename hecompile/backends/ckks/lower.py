@@ -70,7 +70,7 @@ def lower(graph: Graph, target: Target) -> Lowered:
     for _ in range(_ATTEMPTS):
         announce("Choosing parameters")
         plan = _cheapest(options, margin, target.security)
-        estimate, is_scalar = plan.build(sketch=False), plan.rows == plan.ladder.ring.slots
+        estimate, is_scalar = plan.build(sketch=False), plan.frame.features == 1
         # Other rows than these, and more of them, will stray somewhat further.
         excess = study.excess(estimate.circuit) / (0.7 if is_scalar else 0.5)
         # More bits stop helping once a bootstrap's own noise is the larger part.

@@ -10,7 +10,7 @@ import numpy as np
 from hecompile.backends.ckks import costs, layouts
 from hecompile.backends.ckks.costs import Rates
 from hecompile.backends.ckks.diagonals import Schedule, Survey, best_schedule, survey
-from hecompile.backends.ckks.layouts import Layout, Presentation
+from hecompile.backends.ckks.layouts import Frame, Layout, Presentation
 from hecompile.backends.ckks.maps import Map
 from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.translate import Network
@@ -41,17 +41,19 @@ def schedule_terms(surveys: list[Survey], rates: Rates, limbs: int, special: int
     giant = rates.giant(limbs, special)
     key = rates.key_bytes(limbs, special) * costs.KEY_BYTE
     hoist = rates.decompose(limbs, special) + rates.switch(limbs, special)
-    return best_schedule(surveys, rates.switch(limbs, special) / giant, key / giant, hoist / giant)
+    product = rates.products(1, 0, 2, special, 0) - rates.products(0, 0, 2, special, 0)
+    seconds = (rates.switch(limbs, special), key, hoist, product)
+    return best_schedule(surveys, *(each / giant for each in seconds))
 
 
 class _Search:
     """`rates` are those of a ring that is only a guess, as are each operation's `limbs`."""
 
     def __init__(
-        self, network: Network, rates: Rates, rows: int, limbs: Mapping[Operation, int]
+        self, network: Network, rates: Rates, frame: Frame, limbs: Mapping[Operation, int]
     ) -> None:
-        self._network, self._rates, self._rows, self._limbs = network, rates, rows, limbs
-        self._features = rates.ring.slots // rows
+        self._network, self._rates, self._frame, self._limbs = network, rates, frame, limbs
+        self._features = frame.features
         self._choice = cache(self._priced)
         # A product and its operands must lie alike. The first of such a family decides.
         families = nx.utils.UnionFind()
@@ -66,8 +68,8 @@ class _Search:
         others = [*(s for o in operations for s in o.factors), *(h.operation for h in outputs)]
         shape = self._network.shapes[source.node]
         if len(reads) != 1 or source in others or not isinstance(reader := reads[0][1], Map):
-            return layouts.presentations(shape, None, self._features)
-        found = layouts.presentations(shape, reader, self._features)
+            return layouts.presentations(shape, None, self._frame)
+        found = layouts.presentations(shape, reader, self._frame)
         if len(reads[0][0].terms) == 1 and self._features > 1:
             found += [p.in_pairs(reader) for p in found if p.layout.count > 1]
         return found
@@ -87,11 +89,11 @@ class _Search:
             if not isinstance(weights, Map):
                 found.append(source)
             elif self._features > 1:
-                found.append(layouts.anchored(reader or weights, source, self._features))
+                found.append(layouts.anchored(reader or weights, source, self._frame))
         if not found or any(isinstance(weights, Map) for _, weights in operation.terms):
             most = max(self._features, _SPARSEST * operation.size)
             found = [layout for layout in found if layout.count * layout.period <= most]
-            found.append(layouts.contiguous(operation.size, self._features))
+            found.append(layouts.contiguous(operation.size, self._frame))
         return list(dict.fromkeys(found))
 
     def _priced(
@@ -110,12 +112,12 @@ class _Search:
         schedule = schedule_terms(surveys, rates, limbs, special)
         is_complex = any(reader and reader.matrix.dtype.kind == "c" for _, reader in sources)
         folds = len(schedule.folds) + is_complex
-        turns = len(schedule.giants) - (0 in schedule.giants) + folds
+        turns = len(schedule.giants) - (schedule.giants[0] == 0) + folds
         seconds = target.count * (each + turns * rates.giant(limbs, special))
         key = rates.key_bytes(limbs, special) * costs.KEY_BYTE
         seconds += key * folds
         for term, babies in zip(surveys, schedule.babies, strict=True):
-            used, length = limbs, plain_length(term.plain_period, self._rows)
+            used, length = limbs, plain_length(term.plain_period, self._frame.stride)
             if babies != (0,):
                 used, switches = limbs + special, len(babies) * rates.switch(limbs, special)
                 seconds += term.source.count * (rates.decompose(limbs, special) + switches)
@@ -165,6 +167,6 @@ class _Search:
 
 
 def choose_layouts(
-    network: Network, rates: Rates, rows: int, limbs: Mapping[Operation, int]
+    network: Network, rates: Rates, frame: Frame, limbs: Mapping[Operation, int]
 ) -> dict[Operation, Choice]:
-    return _Search(network, rates, rows, limbs).run()
+    return _Search(network, rates, frame, limbs).run()

@@ -12,6 +12,7 @@ from hecompile.backends.ckks.bootstrap import Bootstrapper
 from hecompile.backends.ckks.costs import Price, Rates
 from hecompile.backends.ckks.emit import Emitter
 from hecompile.backends.ckks.ladder import Ladder
+from hecompile.backends.ckks.layouts import Frame
 from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.packing import Choice
 from hecompile.backends.ckks.stages import Needs
@@ -50,7 +51,7 @@ class Estimate:
 class Plan:
     brief: Brief
     network: Network
-    rows: int
+    frame: Frame
     choices: Mapping[Operation, Choice]
     stages: Mapping[Operation, int]
     needs: Needs
@@ -65,7 +66,7 @@ class Plan:
 
     def _emit(self, rates: Rates, sketch: bool) -> Emitter:
         top = len(self.ladder.rungs) - 1
-        emitter = Emitter(self.ladder, rates, self.rows, sketch, self.needs)
+        emitter = Emitter(self.ladder, rates, self.frame.stride, sketch, self.needs)
         highest: dict[Operation, int] = {}
         for operation, stage in self.stages.items():
             for source in operation.sources:
@@ -98,14 +99,15 @@ class Plan:
             elements = self.choices[held.operation].layout.elements()
             outputs[name] = c.Port(elements, held.unit, shape.limbs, shape.scale)
         tile = ring.degree
-        if self.rows == ring.slots:
+        if self.frame.features == 1:
             widest = max(step.result.count for step in main.instructions)
             while tile > 64 and (tile * widest * 24 > _TILE_BYTES or tile == ring.degree):
                 tile //= 2
         return c.Parameters(
             replace(ring, special=ring.special[:special]),
             self.brief.security,
-            self.rows,
+            self.frame.rows,
+            self.frame.stride,
             tile,
             keys,
             inputs,
@@ -129,13 +131,13 @@ class Plan:
             sizes = ((port.count, ring.basis(port.limbs)) for port in ports.values())
             return sum(packed_bytes(count, ring.degree, primes) for count, primes in sizes)
 
-        chunks = -(-self.brief.batch_size // self.rows)
+        chunks = -(-self.brief.batch_size // self.frame.rows)
         request, response = wire_bytes(parameters.inputs), 2 * wire_bytes(parameters.outputs)
         keys = sum(
             rates.key_bytes(key.limbs, key.key.special, key.key.slack) for key in parameters.keys
         )
         # Whole stacks of a full batch are too large for the pool of idle buffers to keep.
-        idle = IDLE_BYTES // 8 if self.rows == ring.slots else IDLE_BYTES
+        idle = IDLE_BYTES // 8 if self.frame.features == 1 else IDLE_BYTES
         working = whole.scratch_bytes + min(whole.scratch_bytes // 2, idle)
         weights = whole.weight_bytes + one.weight_bytes
         stored = sum(
@@ -159,6 +161,7 @@ class Plan:
         seconds *= 1.5 if cache < parameters.expanded_key_bytes else 1
         sent = sum(port.count * rates.request(port.limbs) for port in parameters.inputs.values())
         cost = seconds + chunks * (sent + response * costs.REQUEST_BYTE) + keys * costs.KEY_BYTE
+        cost += max(0, min(weights, cache) - costs.FREE_WEIGHT_BYTES) * costs.WEIGHT_BYTE
         spent = defaultdict[str, float](float)
         for node, time in zip(emitter.nodes, times, strict=True):
             spent[node] += time * seconds / whole.seconds
@@ -175,7 +178,7 @@ class Plan:
                 "ring_degree": ring.degree,
                 "modulus_bits": parameters.ring.modulus_bits,
                 "primes": len(ring.primes),
-                "rows_per_ciphertext": self.rows,
+                "rows_per_ciphertext": self.frame.rows,
                 "switching_keys": len(parameters.keys),
                 "bootstraps": refreshes,
             },

@@ -1,13 +1,14 @@
 """The cheapest plan for a network: its ring, rows to a ciphertext, layouts and chain."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from math import ceil, inf
 
 from hecompile.backends.ckks import bootstrap, costs, ladder, placement
 from hecompile.backends.ckks.costs import Rates
-from hecompile.backends.ckks.layouts import round_up
+from hecompile.backends.ckks.layouts import Frame, round_up
 from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.packing import Choice, choose_layouts
 from hecompile.backends.ckks.plan import Brief, Plan
@@ -18,6 +19,7 @@ from hecompile.runtime.ckks.modular import MAX_PRIME_BITS
 from hecompile.runtime.ckks.ring import MAX_MODULUS_BITS, SPARSE_DEGREE, Ring
 
 _DRAFTS = 5
+_FEWEST_RUNS = 4  # of rows; with fewer, plaintexts are short enough either way
 _WIDEST = (MAX_PRIME_BITS - 3, MAX_PRIME_BITS)
 _WHOLE_PIECES = (31.9, 41.9, 44.9, MAX_PRIME_BITS)  # primes that integer products cut with no waste
 _FEWEST_SPECIAL = 3  # in a ring that bootstraps
@@ -37,27 +39,26 @@ class Search:
     def _limbs(self, stage: int, deep: bool) -> int:
         return _DEEP_LIMBS if deep else 2 + ceil(0.7 * (self._depth - stage))
 
-    def _choose_layouts(self, degree: int, rows: int, deep: bool) -> dict[Operation, Choice]:
-        guess = Rates(Ring(degree, (2**36,) * self._limbs(0, deep), (2**48,) * 3))
+    def _choose_layouts(self, frame: Frame, deep: bool) -> dict[Operation, Choice]:
+        guess = Rates(Ring(2 * frame.slots, (2**36,) * self._limbs(0, deep), (2**48,) * 3))
         limbs = {operation: self._limbs(stage, deep) for operation, stage in self._stages.items()}
-        return choose_layouts(self._network, guess, rows, limbs)
+        return choose_layouts(self._network, guess, frame, limbs)
 
-    def _needs(self, degree: int, rows: int, deep: bool, margin: float) -> Needs:
-        choices, public_key = self._layouts(degree, rows, deep), self._brief.public_key
+    def _needs(self, frame: Frame, deep: bool, margin: float) -> Needs:
+        choices, public_key = self._layouts(frame, deep), self._brief.public_key
         # Noise in a packed row's few slots does not even out, and its bits cost less.
-        margin += 1.0 * (rows < degree // 2)
-        needs = measure_needs(self._stages, self._gains, choices, degree, rows, public_key, margin)
+        margin += 1.0 * (frame.features > 1)
+        sizes = (2 * frame.slots, frame.stride)
+        needs = measure_needs(self._stages, self._gains, choices, *sizes, public_key, margin)
         for index, stage in enumerate(needs.stages):
             stage.limb_seconds /= self._limbs(index, deep)
         return needs
 
-    def leveled(self, degree: int, limit: int, rows: int, margin: float) -> Iterator[Plan]:
-        needs, choices = (
-            self._needs(degree, rows, False, margin),
-            self._layouts(degree, rows, False),
-        )
+    def leveled(self, frame: Frame, limit: int, margin: float) -> Iterator[Plan]:
+        needs, choices = self._needs(frame, False, margin), self._layouts(frame, False)
+        degree = 2 * frame.slots
         # Without rotations, keys are switched only at large scales, where their noise is slight.
-        is_scalar = rows == degree // 2
+        is_scalar = frame.features == 1
         slack = 12 if is_scalar else -1
         for widest in _WHOLE_PIECES if is_scalar else _WIDEST:
             drafts = ladder.drafts(needs.stages, degree, widest, self._headroom)
@@ -66,16 +67,17 @@ class Search:
             for found in islice(filter(None, ladders), _DRAFTS):
                 levels = range(self._depth, -1, -1)
                 yield Plan(
-                    self._brief, self._network, rows, choices, self._stages, needs, found, levels
+                    self._brief, self._network, frame, choices, self._stages, needs, found, levels
                 )
 
-    def bootstrapped(self, degree: int, limit: int, rows: int, margin: float) -> Iterator[Plan]:
-        needs, choices = self._needs(degree, rows, True, margin), self._layouts(degree, rows, True)
+    def bootstrapped(self, frame: Frame, limit: int, margin: float) -> Iterator[Plan]:
+        needs, choices = self._needs(frame, True, margin), self._layouts(frame, True)
+        degree = 2 * frame.slots
         floors = [(stage.rescaled_floor, *stage.weights.values()) for stage in needs.stages]
         bits = min(max(30, *(max(sizes) for sizes in floors)), bootstrap.PRIME_BITS - 5)
         crossings = placement.crossing(self._stages, choices)
         periods = [choice.layout.period for o, choice in choices.items() if o.sources]
-        slots = bootstrap.slots_for(max(periods) * rows)
+        slots = bootstrap.slots_for(max(periods) * frame.rows)
         found = []
         for count in range(1, self._depth):
             refresher = bootstrap.Bootstrapper(degree, slots, count, bits, limit)
@@ -86,7 +88,7 @@ class Search:
             limbs = [rung.limbs for rung in refresher.ladder.rungs]
             found.append((*placement.place(needs.stages, crossings, limbs, one.seconds), refresher))
         for _, levels, refresher in sorted(found, key=lambda option: option[0])[:3]:
-            shared = (self._brief, self._network, rows, choices, self._stages, needs)
+            shared = (self._brief, self._network, frame, choices, self._stages, needs)
             yield Plan(*shared, refresher.ladder, levels, refresher)
 
     def _fits(self, plan: Plan) -> bool:
@@ -95,26 +97,34 @@ class Search:
     def rank(self, plan: Plan) -> tuple[float, float]:
         return (0 if self._fits(plan) else plan.sketch.least_memory_bytes, plan.sketch.cost)
 
-    def _best_for_ring(self, degree: int, margin: float, deep: bool) -> Plan | None:
-        limit, slots = MAX_MODULUS_BITS[self._brief.security][degree], degree // 2
+    def _best_of(self, frame: Frame, margin: float, deep: bool) -> Plan | None:
+        limit = MAX_MODULUS_BITS[self._brief.security][2 * frame.slots]
         plans = self.bootstrapped if deep else self.leveled
-        best = None
+        return min(plans(frame, limit, margin), key=self.rank, default=None)
+
+    def _packed(self, frame: Frame, margin: float, deep: bool) -> Iterator[Plan]:
+        """With ever fewer rows to a ciphertext, for as long as that helps."""
+        previous = None
+        while frame.rows >= (_FEWEST_RUNS if frame.in_runs else 1):
+            plan = self._best_of(frame, margin, deep)
+            if plan is None or (previous and self.rank(previous) <= min(self.rank(plan), (0, inf))):
+                return
+            yield (previous := plan)
+            divisor = 2 if self._fits(plan) or frame.rows < 4 else 4
+            frame = replace(frame, rows=frame.rows // divisor)
+
+    def _best_for_ring(self, degree: int, margin: float, deep: bool) -> Plan | None:
+        slots, plans = degree // 2, []
         if not deep:
             # A row to a slot needs the fewest bits, and is quick to plan.
-            best = min(plans(degree, limit, slots, margin), key=self.rank, default=None)
-            if best is None:
-                return None
+            scalar = self._best_of(Frame(slots, slots), margin, deep)
+            if scalar is None or (self._fits(scalar) and self._brief.batch_size >= slots):
+                return scalar
+            plans.append(scalar)
         rows = min(round_up(self._brief.batch_size), slots // 2)
-        if best and self._fits(best) and self._brief.batch_size >= slots:
-            return best
-        previous = None
-        while rows:
-            plan = min(plans(degree, limit, rows, margin), key=self.rank, default=None)
-            if plan is None or (previous and self.rank(previous) <= min(self.rank(plan), (0, inf))):
-                break
-            best, previous = min(filter(None, (best, plan)), key=self.rank), plan
-            rows = rows // 2 if self._fits(plan) or rows < 4 else rows // 4
-        return best
+        for in_runs in (False, True):
+            plans += self._packed(Frame(slots, rows, in_runs), margin, deep)
+        return min(plans, key=self.rank, default=None)
 
     def best(self, margin: float) -> Plan | None:
         found: list[Plan] = []
@@ -127,6 +137,10 @@ class Search:
                 break
             found += [best] if best else []
             # A larger ring helps only if this one had no room to pack few rows.
-            if best and self._fits(best) and best.rows <= 2 * round_up(self._brief.batch_size):
+            if (
+                best
+                and self._fits(best)
+                and best.frame.rows <= 2 * round_up(self._brief.batch_size)
+            ):
                 break
         return found[-1] if found else None

@@ -66,7 +66,7 @@ def measure_needs(
     gains: Mapping[Operation, Gain],
     choices: Mapping[Operation, Choice],
     degree: int,
-    rows: int,
+    stride: int,
     public_key: bool,
     margin: float,
 ) -> Needs:
@@ -89,7 +89,7 @@ def measure_needs(
         stage.ciphertexts += choice.layout.count
         stage.limb_seconds += choice.seconds
         stage.rescaled_floor = max(stage.rescaled_floor, share + log2(gain.value * rounding))
-        disturb(operation, noise.plaintext(choice.layout.period, rows))
+        disturb(operation, noise.plaintext(choice.layout.period, stride))
         if not operation.sources:
             disturb(operation, noise.fresh(degree, public_key))
         for factor in operation.factors:
@@ -102,7 +102,7 @@ def measure_needs(
             disturb(operation, rounding)
         for term, (source, weights) in enumerate(operation.terms):
             survey = schedule.surveys[term]
-            size = noise.plaintext(survey.plain_period, rows)
+            size = noise.plaintext(survey.plain_period, stride)
             size *= sqrt(survey.products / choice.layout.count * repeats)
             if survey.plain_period > 1:
                 filled = len(survey.source.position) / (survey.source.count * survey.source.period)

@@ -23,9 +23,9 @@ _EXACT_BITS = 50
 _ENCODE_BYTES = 1 << 20
 
 
-def plain_length(period: int, rows: int) -> int:
+def plain_length(period: int, stride: int) -> int:
     """The values in each limb of a plaintext whose features have this period."""
-    return 1 if period == 1 else max(2 * period * rows, SHORTEST_TRANSFORM)
+    return 1 if period == 1 else max(2 * period * stride, SHORTEST_TRANSFORM)
 
 
 def scalar_residues(values: Floats, scale: float, primes: Primes, multiplier: int = 1) -> Floats:
@@ -46,7 +46,7 @@ class Arithmetic:
     def encode(
         self,
         values: NDArray[Any],
-        rows: int,
+        stride: int,
         scale: float,
         primes: Primes,
         multiplier: int = 1,
@@ -54,7 +54,7 @@ class Arithmetic:
     ) -> Stack:
         """Plaintexts of `values[count, period]`, the same in every row, stored at their period."""
         count, period = values.shape
-        n = plain_length(period, rows)
+        n = plain_length(period, stride)
         if period == 1:
             residues = scalar_residues(values[:, 0], scale, primes, multiplier)
             return self.device.upload(residues.reshape(count, 1, len(primes), 1))
@@ -65,7 +65,7 @@ class Arithmetic:
             some = values[first : first + step]
             # Bits beyond float64's own are zeros, which the modular product supplies.
             excess = max(0, int(np.frexp(float(np.abs(some).max()) * scale)[1]) - _EXACT_BITS)
-            coefficients = encoding.to_coefficients(some, scale / 2.0**excess, rows, n // 2)
+            coefficients = encoding.to_coefficients(some, scale / 2.0**excess, stride, n // 2)
             self.embed(out[first : first + step], coefficients, primes, multiplier << excess)
 
         self.device.each(encode_some, range(0, count, step))

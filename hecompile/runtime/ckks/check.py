@@ -44,6 +44,7 @@ def check_parameters(parameters: c.Parameters) -> None:
     ring, keys = parameters.ring, parameters.keys
     ring.check(parameters.security)
     _require(_divides(parameters.rows, ring.slots), "rows")
+    _require(parameters.stride in (1, parameters.rows), "a stride")
     _require(parameters.tile >= 64 and _divides(parameters.tile, ring.degree), "tile")
     _require(len({sized.key for sized in keys}) == len(keys) <= _MOST_KEYS, "keys")
     _require(ring.special or not parameters.public_key, "public key")
@@ -135,11 +136,11 @@ def _check_step(step: c.Instruction, sources: list[c.Shape], ring: Ring, feature
 
 def _check_block(block: c.Block, parameters: c.Parameters) -> None:
     ring, shapes = parameters.ring, [step.result for step in block.instructions]
-    _require(_divides(block.rows, ring.slots), "rows")
+    _require(_divides(block.stride, ring.slots), "a stride")
     for index, step in enumerate(block.instructions):
         _require(all(0 <= source < index for source in step.sources), "the order of instructions")
         _check_step(
-            step, [shapes[source] for source in step.sources], ring, ring.slots // block.rows
+            step, [shapes[source] for source in step.sources], ring, ring.slots // block.stride
         )
     _require(all(0 <= index < len(shapes) for index in block.outputs.values()), "an output")
     sizes = {sized.key: sized.limbs for sized in parameters.keys}
@@ -153,10 +154,11 @@ def check_circuit(circuit: c.Circuit) -> None:
     check_parameters(parameters)
     _check_block(main, parameters)
     _require(
-        main.rows == parameters.rows and main.outputs.keys() == parameters.outputs.keys(), "outputs"
+        main.stride == parameters.stride and main.outputs.keys() == parameters.outputs.keys(),
+        "outputs",
     )
     _require(
-        parameters.tile == parameters.ring.degree or main.rows == parameters.ring.slots, "tile"
+        parameters.tile == parameters.ring.degree or main.stride == parameters.ring.slots, "tile"
     )
     ports = [
         (parameters.outputs[name], main.instructions[i].result) for name, i in main.outputs.items()

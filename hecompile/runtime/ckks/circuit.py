@@ -1,8 +1,9 @@
 """The compiled circuit: a typed list of instructions on stacks of ciphertexts.
 
-A ciphertext holds `slots / rows` features of `rows` rows: slot `f * rows + r` is feature `f` of
-row `r`. Rotations and periods count features. An instruction names its operands by their
-position in the list, and reads only as many of their limbs as it works on.
+A ciphertext holds `slots / rows` features of `rows` rows. One row's features lie `stride` slots
+apart: feature `f` of row `r` is slot `f * rows + r`, or, if the rows are in runs, slot
+`r * slots / rows + f`. Rotations and periods count features. An instruction names its operands by
+their position in the list, and reads only as many of their limbs as it works on.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -133,9 +134,9 @@ class Diagonals(_Instruction):
         """Horner's rule turns the giants by their differences, so equal gaps share a key."""
         return [after - before for before, after in pairwise((0, *self.giants))]
 
-    def keys(self, rows: int, slots: int) -> "Rotations":
+    def keys(self, stride: int, slots: int) -> "Rotations":
         def rotations(turns: Iterable[int], slack: int) -> list[Key]:
-            return [Key(ROTATE, self.special, turn * rows % slots, slack) for turn in turns]
+            return [Key(ROTATE, self.special, turn * stride % slots, slack) for turn in turns]
 
         size = 1 + self.hoists_folds
         groups = [self.folds[i : i + size] for i in range(0, len(self.folds), size)]
@@ -221,7 +222,7 @@ class Run:
 class Block:
     instructions: tuple[Instruction, ...]
     outputs: Mapping[str, int]
-    rows: int
+    stride: int
 
     def last_uses(self) -> dict[int, int]:
         """The last instruction to read each value; past the end for outputs."""
@@ -246,7 +247,7 @@ class Block:
             match step:
                 case Diagonals(special=special) if special:
                     uses += [
-                        (key, step.limbs) for key in sorted(step.keys(self.rows, slots).needed)
+                        (key, step.limbs) for key in sorted(step.keys(self.stride, slots).needed)
                     ]
                 case Rescale(special=special) if special:
                     uses.append((step.key, self.instructions[step.source].result.limbs))
@@ -299,6 +300,8 @@ class Parameters:
     ring: Ring
     security: int
     rows: int
+    stride: int
+    """`rows`, or 1."""
     tile: int
     """Requests list this many positions of every ciphertext together."""
     keys: tuple[SizedKey, ...]
@@ -309,6 +312,10 @@ class Parameters:
     fillers: Mapping[str, Floats]
     """A harmless row for each input, to fill a chunk with; if empty, its first row is repeated."""
     public_key: bool
+
+    @property
+    def has_rows_in_runs(self) -> bool:
+        return self.stride < self.rows
 
     @property
     def expanded_key_bytes(self) -> int:

@@ -40,21 +40,21 @@ def _tables(slots: int) -> tuple[Indices, Indices, NDArray[np.complex128]]:
 
 
 @cache
-def _features(period: int, rows: int, slots: int) -> Indices:
-    return _tables(slots)[1] // rows % period
+def _features(period: int, stride: int, slots: int) -> Indices:
+    return _tables(slots)[1] // stride % period
 
 
 def to_coefficients(
-    values: NDArray[Any], scale: float, rows: int = 1, slots: int | None = None
+    values: NDArray[Any], scale: float, stride: int = 1, slots: int | None = None
 ) -> Floats:
     """`[count, period]` to `[count, 2 * slots]` coefficients, scaled and rounded.
 
-    Each value takes `rows` slots in a row, and the whole repeats to fill `slots`.
+    Each value takes `stride` slots in a row, and the whole repeats to fill `slots`.
     """
     period = values.shape[1]
-    slots = slots or period * rows
+    slots = slots or period * stride
     halves = np.fft.fft(
-        np.take(values.astype(np.complex128), _features(period, rows, slots), axis=1)
+        np.take(values.astype(np.complex128), _features(period, stride, slots), axis=1)
     )
     halves *= _tables(slots)[2] * (scale / slots)
     coefficients = np.concatenate([halves.real, halves.imag], axis=1)

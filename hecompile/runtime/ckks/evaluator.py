@@ -69,11 +69,11 @@ class Machine:
         return self._uploads[id(array)]
 
     def plains(
-        self, values: Any, rows: int, scale: float, primes: tuple[int, ...], multiplier: int = 1
+        self, values: Any, stride: int, scale: float, primes: tuple[int, ...], multiplier: int = 1
     ) -> Stack:
-        length = plain_length(values.shape[1], rows)
+        length = plain_length(values.shape[1], stride)
         size = 0 if length == 1 else 8 * len(values) * len(primes) * length
-        encode = partial(self.arithmetic.encode, values, rows, scale, primes, multiplier)
+        encode = partial(self.arithmetic.encode, values, stride, scale, primes, multiplier)
         return self._weights.get((id(values), scale, primes, multiplier), size, encode)
 
 
@@ -169,10 +169,10 @@ class Evaluator:
             case c.Receive() if not isinstance(inputs[step.name], Packed):
                 result = inputs[step.name]
             case c.Diagonals() if not c.is_pointwise(step):
-                result = self._diagonals(step, values, block.rows)
+                result = self._diagonals(step, values, block.stride)
             case c.Receive() | c.MatrixProduct() | c.Multiply() | c.Diagonals():
                 window = Window(limbs, range(self._ring.degree))
-                result = self._pointwise(step, inputs, values, window, None, block.rows)
+                result = self._pointwise(step, inputs, values, window, None, block.stride)
             case c.Rescale():
                 result = self._rescale(step, values[step.source], step.source in run.freed)
             case c.Raise():
@@ -183,13 +183,13 @@ class Evaluator:
                 result = self._bootstrap(step, values[step.source])
             case _:
                 assert_never(step)
-        self._add_bias(step, result, limbs, block.rows)
+        self._add_bias(step, result, limbs, block.stride)
         return result
 
-    def _add_bias(self, step: c.Instruction, x: Stack, limbs: range, rows: int) -> None:
+    def _add_bias(self, step: c.Instruction, x: Stack, limbs: range, stride: int) -> None:
         if step.bias and not isinstance(step, c.MatrixProduct):
             machine, primes = self.machine, self._ring.basis(step.result.limbs)
-            plains = machine.plains(step.bias.values, rows, step.result.scale, primes)
+            plains = machine.plains(step.bias.values, stride, step.result.scale, primes)
             here = slice(limbs.start, limbs.stop)
             basis = self._math.tables.basis(primes[here])
             self._device.add_plain(x, plains[:, :, here], machine.uploaded(step.bias.choice), basis)
@@ -201,7 +201,7 @@ class Evaluator:
         values: dict[int, Stack],
         window: Window,
         out: Stack | None,
-        rows: int,
+        stride: int,
     ) -> Stack:
         """`values` and `out` are cut to the window already."""
         limbs, shape = window.limbs, step.result
@@ -220,11 +220,11 @@ class Evaluator:
                 addend = None if step.addend is None else values[step.addend]
                 self._device.tensor(out, left, right, step.factor, addend, basis)
             case c.Diagonals():
-                self._sum_terms(out, step, values, limbs, rows)
+                self._sum_terms(out, step, values, limbs, stride)
         return out
 
     def _sum_terms(
-        self, out: Stack, step: c.Diagonals, values: dict[int, Stack], limbs: range, rows: int
+        self, out: Stack, step: c.Diagonals, values: dict[int, Stack], limbs: range, stride: int
     ) -> None:
         """Each giant's sum of products. The compiler puts a widest term first."""
         machine, extended = self.machine, self._ring.basis(step.limbs, step.special)
@@ -233,7 +233,7 @@ class Evaluator:
             if term.babies == (0,):
                 primes, lift = extended[: step.limbs], prod(extended[step.limbs :])
             else:
-                source = self._babies(source, machine.keys(step, rows).babies[index])
+                source = self._babies(source, machine.keys(step, stride).babies[index])
                 primes, lift = extended, 1
             here = slice(limbs.start, limbs.start + source.shape[2])
             if index == 0 and source.shape[2] < out.shape[2]:
@@ -241,7 +241,7 @@ class Evaluator:
             self._device.accumulate(
                 out,
                 source,
-                machine.plains(term.diagonals, rows, term.scale, primes, lift)[:, :, here],
+                machine.plains(term.diagonals, stride, term.scale, primes, lift)[:, :, here],
                 machine.uploaded(term.starts),
                 machine.uploaded(term.products),
                 index == 0,
@@ -283,13 +283,13 @@ class Evaluator:
         self._in_batches(x, rotate)
         return out
 
-    def _diagonals(self, step: c.Diagonals, values: dict[int, Stack], rows: int) -> Stack:
+    def _diagonals(self, step: c.Diagonals, values: dict[int, Stack], stride: int) -> Stack:
         shape, special, n = step.result, step.special, self._ring.degree
         count, giants = shape.count, len(step.giants)
         sums = self._device.empty(giants * count, shape.parts, step.limbs + special, n)
-        self._sum_terms(sums, step, values, range(step.limbs), rows)
+        self._sum_terms(sums, step, values, range(step.limbs), stride)
         out = self._device.empty(count, shape.parts, shape.limbs, n)
-        keys = self.machine.keys(step, rows)
+        keys = self.machine.keys(step, stride)
 
         def finish(some: slice) -> None:
             inner = [sums[giant * count : (giant + 1) * count][some] for giant in range(giants)]

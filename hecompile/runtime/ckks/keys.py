@@ -64,7 +64,7 @@ class _Party:
 
         def coefficients(some: slice) -> Floats:
             planes = port.elements.reshape(port.count, 1 + port.paired, -1)[some]
-            held = features[planes].reshape(*planes.shape[:2], -1)
+            held = ports.in_slots(self.parameters, features[planes])
             held = held[:, 0] + 1j * held[:, 1] if port.paired else held[:, 0]
             spread = np.zeros((len(held), self.ring.degree))
             spread[:, :: slots // held.shape[1]] = encoding.to_coefficients(held, port.scale)
@@ -214,8 +214,9 @@ class KeyHolder(_Party):
             (count, period), primes = port.elements.shape, self.ring.basis(port.limbs)
             integers = self.coefficients(self.unpacked(response, str(index), count, primes))
             gap = self.ring.slots // (period * self.parameters.rows)
-            held = encoding.to_slots(integers[:, ::gap] / port.scale).reshape(count, period, -1)
+            held = encoding.to_slots(integers[:, ::gap] / port.scale)
+            held = ports.by_feature(self.parameters, held, period)
             if np.abs(integers).max() > prod(primes) * ports.OVERFLOW:
                 held[:] = np.nan
             slots[name] = held[:, :, :rows]
-        return ports.read_outputs(self.parameters, slots)
+        return ports.read_outputs(self.parameters, slots, self.parameters.has_rows_in_runs)

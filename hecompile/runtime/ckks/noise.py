@@ -33,5 +33,5 @@ def switching_in(ring: Ring, limbs: int, special: int, slack: int = 0) -> float:
     return switching(ring.degree, sum(size**2 for size in sizes))
 
 
-def plaintext(period: int, rows: int) -> float:
-    return sqrt(_ROUNDING_VARIANCE * (1 if period == 1 else 2 * period * rows))
+def plaintext(period: int, stride: int) -> float:
+    return sqrt(_ROUNDING_VARIANCE * (1 if period == 1 else 2 * period * stride))

@@ -30,8 +30,26 @@ def features(parameters: Parameters, name: str, rows: Floats) -> Floats:
     return held(parameters, name, rows)
 
 
-def read_outputs(parameters: Parameters, slots: Mapping[str, NDArray[Any]]) -> Values:
-    """From `[count, period, rows]` for each output."""
+def in_slots(parameters: Parameters, values: Floats) -> Floats:
+    """From `[..., period, rows]` to `[..., slots]`."""
+    ordered = values.swapaxes(-1, -2) if parameters.has_rows_in_runs else values
+    return ordered.reshape(*values.shape[:-2], -1)
+
+
+def by_feature(parameters: Parameters, slots: NDArray[Any], period: int) -> NDArray[Any]:
+    """From `[count, slots]` to `[count, period, rows]`."""
+    if parameters.has_rows_in_runs:
+        return slots.reshape(len(slots), -1, period).swapaxes(1, 2)
+    return slots.reshape(len(slots), period, -1)
+
+
+def read_outputs(
+    parameters: Parameters, slots: Mapping[str, NDArray[Any]], rows_touch: bool = False
+) -> Values:
+    """From `[count, period, rows]` for each output.
+
+    A weight of zero is a little noisy, so a row that diverges spoils those that it touches.
+    """
     outputs, sound = {}, []
     for name, port in parameters.outputs.items():
         flat, elements = slots[name].reshape(port.elements.size, -1), port.elements.ravel()
@@ -44,4 +62,6 @@ def read_outputs(parameters: Parameters, slots: Mapping[str, NDArray[Any]]) -> V
         sound.append((np.abs(stray) <= limit * _STRAY).all(axis=0))
         outputs[name] = values.real.T
     kept = np.all(sound, axis=0)[:, None]
+    if rows_touch:
+        kept = kept & np.roll(kept, 1) & np.roll(kept, -1)
     return {name: np.where(kept, values, np.nan) for name, values in outputs.items()}

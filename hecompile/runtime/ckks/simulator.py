@@ -156,7 +156,7 @@ class _Run:
             else:
                 # Every slot of every diagonal is rounded, the zeros too.
                 sample = x.reshape(-1, x.shape[2])[:: x.size // x.shape[2] // 509 + 1]
-                size = noise.plaintext(diagonals.shape[1], self._rows) / term.scale
+                size = noise.plaintext(diagonals.shape[1], self._circuit.main.stride) / term.scale
                 summed = len(term.products) / shape.count * width / shape.period * 4**step.conjugate
                 variance += size**2 * summed * np.mean(sample**2, axis=0)
             if term.babies != (0,):
@@ -175,7 +175,7 @@ class _Run:
                 _add_products()(out, plane, weights, term.starts, term.products, *steps)
         if step.special or step.limbs > shape.limbs:
             variance += self._rounding(shape) ** 2
-        if turns := (len(step.giants) - (0 in step.giants) + 1) * width // shape.period - 1:
+        if turns := (len(step.giants) - (step.giants[0] == 0) + 1) * width // shape.period - 1:
             size = noise.switching_in(self._ring, step.limbs, step.special, step.slack)
             size = hypot(size, noise.rounding(self._ring.degree)) * sqrt(turns)
             variance += (

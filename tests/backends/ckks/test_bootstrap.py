@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from hecompile.backends.ckks import bootstrap
+from hecompile.backends.ckks.layouts import Frame
 from hecompile.backends.ckks.lower import lower, searches
 from hecompile.backends.ckks.placement import place
 from hecompile.backends.ckks.stages import Stage
@@ -61,13 +62,12 @@ def residual_network(blocks, size=24):
     return Graph(nodes, {"y": name})
 
 
-@pytest.mark.parametrize("rows", [1, 32])
-def test_a_deep_residual_network(rows):
+@pytest.mark.parametrize(("rows", "in_runs"), [(1, False), (32, False), (32, True)])
+def test_a_deep_residual_network(rows, in_runs):
     graph, samples = residual_network(6), {"x": np.random.default_rng(1).uniform(-1, 1, (64, 24))}
     (search,) = searches(Study(graph, target_for(samples, batch_size=rows)))
-    estimate = min(search.bootstrapped(DEGREE, 1100, rows, 1.0), key=search.rank).build(
-        sketch=False
-    )
+    plans = search.bootstrapped(Frame(DEGREE // 2, rows, in_runs), 1100, 1.0)
+    estimate = min(plans, key=search.rank).build(sketch=False)
     assert estimate.figures.parameters["bootstraps"] >= 1
     inputs = {"x": samples["x"][:2]}
     expected = evaluate(graph, inputs)["y"]

@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from hecompile.backends.ckks import costs
 from hecompile.backends.ckks.lower import lower
 from hecompile.errors import ResourceError
 from hecompile.ir.factors import Convolution, Dense, Gather
@@ -76,6 +77,41 @@ def test_strided_grouped_and_padded_convolutions(batch_size):
         square_network(first, second, convolution(rng, second.output_shape, 5, 2, 3, 2)),
         batch_size=batch_size,
     )
+
+
+@pytest.fixture
+def dear_weights(monkeypatch):
+    """Small networks then choose as large ones do."""
+    monkeypatch.setattr(costs, "FREE_WEIGHT_BYTES", 1 << 16)
+    monkeypatch.setattr(costs, "WEIGHT_BYTE", 1e-8)
+    monkeypatch.setattr(costs, "REQUEST_BYTE", 1e-5)
+
+
+@pytest.mark.parametrize("batch_size", [30, 128, 1000])
+def test_rows_in_runs_keep_to_themselves(dear_weights, batch_size):
+    rng = np.random.default_rng(0)
+    first = convolution(rng, (2, 9, 7), 5, stride=2)
+    second = convolution(rng, first.output_shape, 3)
+    graph = square_network(first, second, *dense(rng, 60, 17))
+    assert check(graph, batch_size + 2, batch_size=batch_size).parameters.has_rows_in_runs
+
+
+def test_a_wild_row_in_a_run_takes_its_neighbours_with_it(dear_weights):
+    rng = np.random.default_rng(0)
+    graph = square_network(*dense(rng, 60, 40, 3))
+    circuit, x = check(graph, batch_size=128), rng.uniform(-1, 1, (8, 60))
+    x[3] *= 8
+    result, expected = run_encrypted(circuit, {"x": x})["y"], evaluate(graph, {"x": x})["y"]
+    lost = np.isnan(result).all(axis=1)
+    assert np.flatnonzero(lost).tolist() == [2, 3, 4]
+    assert np.allclose(result[~lost], expected[~lost], atol=2e-3)
+
+
+def test_a_middling_batch_of_a_wide_layer_needs_little_memory():
+    rng = np.random.default_rng(0)
+    samples = {"x": rng.uniform(-1, 1, (200, 700))}
+    lowered = lower(square_network(*dense(rng, 700, 200, 10)), target_for(samples, batch_size=256))
+    assert lowered.figures.estimated_memory_bytes < 800e6
 
 
 @pytest.mark.parametrize("size", [1, 2047, 2048, 2049, 4097, 9000])

@@ -138,7 +138,9 @@ def test_seal_decrypts_what_we_encrypt(both):
     secret = residues(both.generator.secret_key(), 1, 1, limbs + 1, ring.degree)[:, :, :1]
     secret = coefficients(both, centre(secret, ring.primes[:1]), ring.primes[:1]).ravel()
     port = Port(np.zeros((1, 1), np.int64), np.ones(1), limbs, SCALE)
-    parameters = Parameters(ring, 128, ring.slots, ring.degree, (), {"x": port}, {}, {}, {}, False)
+    parameters = Parameters(
+        ring, 128, ring.slots, ring.slots, ring.degree, (), {"x": port}, {}, {}, {}, False
+    )
     holder, rows = KeyHolder(parameters, {"secret": secret}), np.linspace(-1, 1, ring.slots)
     stack = holder.unpacked(holder.encrypt("x", rows[:, None]), "input", 1, ring.primes)
     blob = both.fresh.to_string()[:HEADER] + unsigned(stack, ring.primes).tobytes()

@@ -11,6 +11,7 @@ from hecompile.runtime.ckks.cpu.simd import (
     gather,
     load,
     load_one,
+    load_word,
     prefetch,
     prefetch_far,
     row,
@@ -18,10 +19,12 @@ from hecompile.runtime.ckks.cpu.simd import (
     splat,
     spread_loader,
     store,
+    store_word,
 )
 from hecompile.runtime.ckks.cpu.team import array, inlined, kernel, next_job
 from hecompile.runtime.ckks.modular import (
     SUM_ORIGIN,
+    SUM_TERMS,
     add_product,
     close_sum,
     multiply,
@@ -30,7 +33,9 @@ from hecompile.runtime.ckks.modular import (
 
 TILE = SCRATCH_BYTES // 16
 """Positions handled together. A rotation maps each aligned tile onto another."""
-_STREAMS = 16  # products summed in one sweep; at most SUM_TERMS, and few enough to prefetch
+_STREAMS = 16  # long plaintexts in one sweep: few enough to prefetch
+_ENTRY_BYTES = 24
+_CACHED_BYTES = 1 << 18
 _AHEAD = 12 * VECTOR_BYTES
 
 _INDICES = array(1, types.int64)
@@ -102,42 +107,45 @@ def tensor(
 
 
 @inlined
-def _sweep(
-    out: int,
-    out_step: int,
-    source: int,
-    source_step: int,
-    source_stride: int,
-    plain: int,
-    plain_stride: int,
-    terms: Any,
-    count: int,
-    start: int,
-    stop: int,
-    repeat: int,
-    p: float,
-    fresh: bool,
-) -> None:
-    """Add `count` products to two parts of one tile, and fetch the weights of the next ones.
+def _address(table: int, index: int) -> Any:
+    return types.int64(load_word(table + 8 * index))
 
-    The steps lead to the second part.
-    """
-    inverse, shift = 1.0 / p, _log2(repeat)
+
+@inlined
+def _add_term(sums: Any, entry: int, source_step: int, k: int, spot: int, repeat: int) -> Any:
+    """`entry` lists the addresses of a source, of its weights, and of weights to fetch ahead."""
+    at = _address(entry, 0) + 8 * k
+    if repeat < LANES:
+        prefetch_far(_address(entry, 2) + spot)
+    else:
+        prefetch(at + VECTOR_BYTES)
+        prefetch(at + source_step + VECTOR_BYTES)
+    weight = _load_plain(_address(entry, 1) + spot, repeat)
+    first = add_product(sums[0], sums[1], load(at), weight)
+    return first + add_product(sums[2], sums[3], load(at + source_step), weight)
+
+
+@inlined
+def _sweep(targets: Any, entries: Any, positions: Any, p: float, fresh: bool, repeat: int) -> None:
+    """Add some products to two parts of one tile."""
+    (first, last, source_step), (start, stop, shift), inverse = entries, positions, 1.0 / p
     for k in range(start, stop, LANES):
-        high0 = high1 = splat(SUM_ORIGIN)
-        low0 = splat(0.0) if fresh else load(out + 8 * k)
-        low1 = splat(0.0) if fresh else load(out + out_step + 8 * k)
-        for term in range(count):
-            at = source + terms[term, 0] * source_stride + 8 * k
-            weight_at = plain + terms[term, 1] * plain_stride + 8 * (k >> shift)
-            if repeat < LANES:
-                later = terms[min(term + count, len(terms) - 1), 1]
-                prefetch_far(plain + later * plain_stride + 8 * (k >> shift))
-            weight = _load_plain(weight_at, repeat)
-            high0, low0 = add_product(high0, low0, load(at), weight)
-            high1, low1 = add_product(high1, low1, load(at + source_step), weight)
-        store(out + 8 * k, close_sum(high0, low0, p, inverse))
-        store(out + out_step + 8 * k, close_sum(high1, low1, p, inverse))
+        low0 = splat(0.0) if fresh else load(targets[0] + 8 * k)
+        low1 = splat(0.0) if fresh else load(targets[1] + 8 * k)
+        sums, entry, spot = (
+            (splat(SUM_ORIGIN), low0, splat(SUM_ORIGIN), low1),
+            first,
+            8 * (k >> shift),
+        )
+        # Two at a time, so that the sums change registers without being copied back.
+        while entry + _ENTRY_BYTES < last:
+            sums = _add_term(sums, entry, source_step, k, spot, repeat)
+            sums = _add_term(sums, entry + _ENTRY_BYTES, source_step, k, spot, repeat)
+            entry += 2 * _ENTRY_BYTES
+        if entry < last:
+            sums = _add_term(sums, entry, source_step, k, spot, repeat)
+        store(targets[0] + 8 * k, close_sum(sums[0], sums[1], p, inverse))
+        store(targets[1] + 8 * k, close_sum(sums[2], sums[3], p, inverse))
 
 
 @kernel(array(4), array(4), array(4), _INDICES, array(2, types.int64), types.boolean, array(1))
@@ -154,35 +162,40 @@ def accumulate(
 ) -> None:
     count, (_, parts, limbs, n) = len(out), source.shape
     repeat, tile = n // plains.shape[3], min(n, TILE if len(terms) > 2 * count else 8 * TILE)
-    tile = min(tile, TILE // 2) if len(source) > 32 else tile  # to keep the source in the cache
-    job = -1
+    # The source should stay in the cache, but long plaintexts stream better in long tiles.
+    least = TILE // 2 if repeat < LANES else 8 * LANES
+    while tile > least and 8 * tile * parts * len(source) > _CACHED_BYTES:
+        tile //= 2
+    streams = _STREAMS if repeat < LANES else SUM_TERMS
+    job, table, shift = -1, scratch(), _log2(repeat)
     while True:
         job = next_job(board, seen, limbs * (n // tile), job)
         if job < 0:
             return
         limb, start = job // (n // tile), job % (n // tile) * tile
-        plain = row(plains, (0, 0, limb))
+        positions, p = (start, start + tile, shift), primes[limb]
         for item in range(count):
             first, last = starts[item], starts[item + 1]
-            for begin in range(first, max(last, first + overwrite), _STREAMS):
+            for begin in range(first, max(last, first + overwrite), streams):
                 for part in range(0, parts, 2):
-                    paired = part + 1 < parts
-                    _sweep(
-                        row(out, (item, part, limb)),
-                        out.strides[1] * paired,
-                        row(source, (0, part, limb)),
-                        source.strides[1] * paired,
-                        source.strides[0],
-                        plain,
-                        plains.strides[0],
-                        terms[begin:],
-                        min(_STREAMS, last - begin),
-                        start,
-                        start + tile,
-                        repeat,
-                        primes[limb],
-                        overwrite and begin == first,
-                    )
+                    entry, second = table, min(part + 1, parts - 1)
+                    for term in range(begin, min(begin + streams, last)):
+                        ahead = row(
+                            plains, (terms[min(term + streams, len(terms) - 1), 1], 0, limb)
+                        )
+                        prefetch(ahead + 8 * (start >> shift))
+                        store_word(entry, row(source, (terms[term, 0], part, limb)))
+                        store_word(entry + 8, row(plains, (terms[term, 1], 0, limb)))
+                        store_word(entry + 16, ahead)
+                        entry += _ENTRY_BYTES
+                    targets = row(out, (item, part, limb)), row(out, (item, second, limb))
+                    entries = (table, entry, (second - part) * source.strides[1])
+                    fresh = overwrite and begin == first
+                    # A constant gets a loop of its own, with no branch in it.
+                    if repeat >= LANES:
+                        _sweep(targets, entries, positions, p, fresh, LANES)
+                    else:
+                        _sweep(targets, entries, positions, p, fresh, repeat)
 
 
 @kernel(array(4), array(4), _INDICES, array(1))

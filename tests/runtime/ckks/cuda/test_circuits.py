@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hecompile.backends.ckks.layouts import Frame
 from hecompile.backends.ckks.lower import Study, lower, searches
 from hecompile.errors import ResourceError
 from hecompile.ir.graph import Graph, Input, Multiply
@@ -34,7 +35,7 @@ def samples(graph):
 def tiny(degree, rows, inputs, hidden, outputs):
     graph = square_network(dense(np.random.default_rng(0), "x", inputs, hidden), inputs, outputs)
     search = searches(Study(graph, target_for(samples(graph), batch_size=rows)))[0]
-    plan = min(search.leveled(degree, 200, rows, 1.0), key=search.rank)
+    plan = min(search.leveled(Frame(degree // 2, rows), 200, 1.0), key=search.rank)
     return graph, plan.build(sketch=False).circuit
 
 
