@@ -39,6 +39,9 @@ def run(_):
         predict(case, 1)
         for count in (2048, 4096, 40960):
             record(f"`predict`, {count:,} rows", predict(case, count))
+        compile_by_command(case, 4096, folder)
+        cold = {"NUMBA_CACHE_DIR": str(folder / "other kernels")}
+        record("the very first `predict`, a full batch", predict(case, 4096, **cold))
         for wide in (branches(25), branches(250)):
             record(f"compile {wide.name}", compile_by_command(wide, 1, folder))
             record(f"`predict`, {wide.name}", predict(wide, 1))

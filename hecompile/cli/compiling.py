@@ -137,8 +137,8 @@ def predict(
 
     def compute() -> Results:
         rows = read_rows(inputs, program.interface.inputs, divisor=divide_by)
-        return (
-            program.simulated(rows) if simulate else program.predicted(rows, device.value, threads)
-        )
+        if simulate:
+            return program.simulated(rows)
+        return program.predicted(rows, device.value, threads, final=True)
 
     deliver(compute, program.interface, output, inputs, as_json)

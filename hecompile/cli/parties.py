@@ -92,7 +92,7 @@ def run(
         parts = [hecompile.Request.load(request) for request in requests]
         server = hecompile.Server.load(program, key, device.value, threads, cluster)
         with closing(server):
-            response = server.run_lazily(parts)
+            response = server.run_lazily(parts, final=True)
             response.save(output)
     _report(response, output, as_json)
 

@@ -13,7 +13,7 @@ from hecompile.runtime.arrays import Floats, Indices
 Matrix = Any
 """A `scipy.sparse.csr_array` of float64, `[output_size, input_size]`."""
 
-_PATCH_ELEMENTS = 1 << 21
+_PATCH_ELEMENTS = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)

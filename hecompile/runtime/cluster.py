@@ -64,7 +64,7 @@ class Cluster:
                 self.close()
                 raise
 
-    def answer(self, request: Request) -> Iterator[Arrays]:
+    def answer(self, request: Request, final: bool) -> Iterator[Arrays]:
         """In order, with only enough chunks under way to keep every worker busy."""
         tasks: deque[_Task] = deque()
         with self._explaining():

@@ -92,12 +92,14 @@ class Program:
         """The circuit in the clear, with its rounding and noise. Rows that diverge are NaN."""
         return self.simulated(rows).outputs
 
-    def predicted(self, rows: Rows, device: str = "cpu", threads: int | None = None) -> Results:
+    def predicted(
+        self, rows: Rows, device: str = "cpu", threads: int | None = None, final: bool = False
+    ) -> Results:
         check_machine(device, threads)
         client = self.client()
         request = client.encrypt_lazily(arrange(rows, self.interface.inputs))
         server = self.server(client.evaluation_key, device, threads)
-        return client.results(server.run_lazily(request))
+        return client.results(server.run_lazily(request, final))
 
     def simulated(self, rows: Rows) -> Results:
         arranged = arrange(rows, self.interface.inputs)

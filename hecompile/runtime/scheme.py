@@ -46,8 +46,11 @@ class ClientScheme(Protocol):
 
 
 class Evaluator(Protocol):
-    def run(self, inputs: Mapping[str, Arrays]) -> Arrays:
-        """Evaluate one chunk. Safe to call from any thread; malformed arrays raise `FileError`."""
+    def run(self, inputs: Mapping[str, Arrays], final: bool = False) -> Arrays:
+        """Evaluate one chunk. Safe to call from any thread; malformed arrays raise `FileError`.
+
+        `final` says that no chunk will follow, so that nothing need be kept for one.
+        """
 
 
 class ServerScheme(Protocol):

@@ -77,15 +77,19 @@ class Server:
         response = self.run_lazily(request)
         return Response(response.header, list(response.blocks))
 
-    def run_lazily(self, request: Requests) -> Response:
-        """A response that can be saved or decrypted once, in the memory of one chunk."""
+    def run_lazily(self, request: Requests, final: bool = False) -> Response:
+        """A response that can be saved or decrypted once, in the memory of one chunk.
+
+        `final` says that no request will follow, which saves the time and memory of keeping
+        encoded weights for one.
+        """
         parts = list(map(Request.of, request if isinstance(request, list) else [request]))
         for part in parts:
             part.require_program(self.program)
             part.require_key(self._key_header, self._key_name)
         self._require_each_input_once(parts)
         whole = Request.joined(parts)
-        answers = self._engine.answer(whole)
+        answers = self._engine.answer(whole, final)
         return Response.to(whole, track(answers, "Running", whole.header.chunks))
 
     def close(self) -> None:
@@ -112,10 +116,10 @@ class _Local:
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator = evaluator
 
-    def answer(self, request: Request) -> Iterator[Arrays]:
-        for chunk in request.split():
+    def answer(self, request: Request, final: bool) -> Iterator[Arrays]:
+        for number, chunk in enumerate(request.split(), 1):
             inputs = dict(zip(chunk.header.inputs, chunk.blocks, strict=True))
-            yield read_only(self._evaluator.run(inputs))
+            yield read_only(self._evaluator.run(inputs, final and number == request.header.chunks))
 
     def close(self) -> None:
         pass

@@ -9,8 +9,9 @@ from hecompile.backends.target import Target
 from hecompile.runtime.ckks import circuit as c
 from hecompile.runtime.ckks import randomness
 from hecompile.runtime.ckks.cpu.device import CpuDevice
-from hecompile.runtime.ckks.evaluator import Evaluator, Machine
+from hecompile.runtime.ckks.evaluator import Evaluator
 from hecompile.runtime.ckks.keys import KeyHolder
+from hecompile.runtime.ckks.machine import Machine
 from hecompile.runtime.ckks.ring import Ring
 
 

@@ -113,7 +113,6 @@ class Price:
     seconds: float
     weight_bytes: int = 0
     scratch_bytes: int = 0
-    largest_weight_bytes: int = 0
 
 
 def price_diagonals(rates: Rates, step: c.Diagonals, counts: Iterable[int], stride: int) -> Price:
@@ -193,5 +192,4 @@ def price_block(
         for index in run.freed:
             live.pop(index, None)
     seconds = [price.seconds for price in prices]
-    largest = max(price.weight_bytes for price in prices)
-    return Price(sum(seconds), weights, peak, largest), seconds
+    return Price(sum(seconds), weights, peak), seconds

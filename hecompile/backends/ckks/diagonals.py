@@ -241,7 +241,7 @@ def best_schedule(
     hoist_cost: float,
     product_cost: float,
 ) -> Schedule:
-    """Costs are for one ciphertext, one key, or one product on the special primes, in giant steps."""
+    """In giant steps, for one ciphertext, one key, or one product on the special primes."""
     bits = max(term.modulus for term in surveys).bit_length() - 1
     distances = np.concatenate([term.distances for term in surveys])
     if not distances.any():

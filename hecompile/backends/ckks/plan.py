@@ -21,6 +21,7 @@ from hecompile.backends.target import Figures, LayerCost
 from hecompile.runtime.arrays import Floats
 from hecompile.runtime.ckks import circuit as c
 from hecompile.runtime.ckks.cpu.memory import IDLE_BYTES
+from hecompile.runtime.ckks.machine import PORTION_BYTES
 from hecompile.runtime.ckks.wire import packed_bytes
 
 _TILE_BYTES = 2 << 20
@@ -150,7 +151,7 @@ class Plan:
         fixed = costs.BASE_BYTES + keys + request + response + stored
         wanted = parameters.expanded_key_bytes + weights
         if fixed + working + wanted > self.brief.memory_bytes:
-            working += max(whole.largest_weight_bytes, one.largest_weight_bytes)
+            working += 2 * PORTION_BYTES
         cache = max(0, self.brief.memory_bytes - fixed - working)
         # What the cache cannot hold is made again at each use; keys have first claim on it.
         missing = float(np.clip((wanted - cache) / max(weights, 1), 0, 1))

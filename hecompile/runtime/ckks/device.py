@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
-from hecompile.runtime.arrays import Floats, Indices
+from hecompile.runtime.arrays import Indices
 from hecompile.runtime.ckks.circuit import IntegerMatrix
 from hecompile.runtime.ckks.wire import Packed
 
@@ -67,8 +67,6 @@ class Device(Protocol):
         """A hint that some whole items of a large stack will not be read again."""
 
     def upload(self, array: NDArray[Any]) -> Uploaded: ...
-
-    def download(self, stack: Stack) -> Floats: ...
 
     def windows(self, limbs: int, degree: int, tile: int, width: int) -> Sequence[Window]:
         """How to cut up a run of pointwise instructions. Positions are whole tiles.

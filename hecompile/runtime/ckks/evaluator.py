@@ -1,80 +1,18 @@
 """Runs a circuit's instructions on a device."""
 
-import threading
-from collections.abc import Callable, Hashable, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Mapping
+from functools import partial
 from math import prod
 from typing import Any, assert_never
 
-from hecompile.errors import ResourceError
 from hecompile.runtime.arrays import Arrays
 from hecompile.runtime.ckks import circuit as c
-from hecompile.runtime.ckks.arithmetic import Arithmetic, plain_length, scalar_residues
-from hecompile.runtime.ckks.device import Device, Stack, Window
+from hecompile.runtime.ckks.device import Stack, Window
+from hecompile.runtime.ckks.machine import Cache, Machine
 from hecompile.runtime.ckks.wire import INPUT, Packed
 from hecompile.runtime.progress import announce
 
 WAVE_BYTES = 1 << 28
-
-
-class Cache:
-    """Keeps what it makes while there is room; the rest is made again at each use."""
-
-    def __init__(self, room: int) -> None:
-        self._room, self._kept = room, dict[Hashable, Stack]()
-
-    def get(self, name: Hashable, size: int, make: Callable[[bool], Stack]) -> Stack:
-        """`make` is told whether its result will be kept."""
-        if name in self._kept:
-            return self._kept[name]
-        if size > self._room:
-            return make(False)
-        self._room -= size
-        return self._kept.setdefault(name, make(True))
-
-
-class Machine:
-    """A circuit on a device, with all that does not depend on a client's keys."""
-
-    def __init__(self, circuit: c.Circuit, device: Device) -> None:
-        free = device.free_bytes()
-        if circuit.working_bytes > free:
-            raise ResourceError(
-                f"the program needs {circuit.working_bytes / 1e9:.1f} GB of memory and "
-                f"{free / 1e9:.1f} GB are free; compile it with a smaller --batch-size or "
-                "with --memory, or run it on a larger machine"
-            )
-        self.circuit, self.device, self.ring = circuit, device, circuit.parameters.ring
-        self.arithmetic = Arithmetic(self.ring, device)
-        self.lock = threading.Lock()
-        room = min(circuit.cache_bytes, (free - circuit.working_bytes) * 4 // 5)
-        self.key_room = min(room, circuit.parameters.expanded_key_bytes)
-        self._weights = Cache(room - self.key_room)
-        self._uploads: dict[int, Any] = {}
-        self.runs = cache(lambda block: block.runs(circuit.parameters.tile < self.ring.degree))
-        self.keys = cache(partial(c.Diagonals.keys, slots=self.ring.slots))
-        self.biases = cache(self._biases)
-        self.matrix = cache(partial(device.prepare_matrix, primes=self.ring.primes))
-
-    def _biases(self, step: c.MatrixProduct) -> Any:
-        if not step.bias:
-            return None
-        values, primes = step.bias.values[step.bias.choice, 0], self.ring.basis(step.result.limbs)
-        return self.device.upload(scalar_residues(values, step.result.scale, primes).T.copy())
-
-    def uploaded(self, array: Any) -> Any:
-        """One of the circuit's own arrays, which live as long as the machine."""
-        if id(array) not in self._uploads:
-            self._uploads[id(array)] = self.device.upload(array)
-        return self._uploads[id(array)]
-
-    def plains(
-        self, values: Any, stride: int, scale: float, primes: tuple[int, ...], multiplier: int = 1
-    ) -> Stack:
-        length = plain_length(values.shape[1], stride)
-        size = 0 if length == 1 else 8 * len(values) * len(primes) * length
-        encode = partial(self.arithmetic.encode, values, stride, scale, primes, multiplier)
-        return self._weights.get((id(values), scale, primes, multiplier), size, encode)
 
 
 class Evaluator:
@@ -88,9 +26,10 @@ class Evaluator:
             count, primes = len(sized.digits(self._ring)), sized.basis(self._ring)
             self._keys[sized.key] = Packed.read(key, str(index), count, n, primes, n)
 
-    def run(self, inputs: Mapping[str, Arrays]) -> Arrays:
+    def run(self, inputs: Mapping[str, Arrays], final: bool = False) -> Arrays:
         received, response = self._read(inputs), dict[str, Any]()
         with self.machine.lock:
+            self.machine.weights.is_open = not final
             for index, packed in enumerate(self._answer(received)):
                 response |= packed.arrays(str(index))
         return response
@@ -238,15 +177,11 @@ class Evaluator:
             here = slice(limbs.start, limbs.start + source.shape[2])
             if index == 0 and source.shape[2] < out.shape[2]:
                 out[:, :, source.shape[2] :] = 0
-            self._device.accumulate(
-                out,
-                source,
-                machine.plains(term.diagonals, stride, term.scale, primes, lift)[:, :, here],
-                machine.uploaded(term.starts),
-                machine.uploaded(term.products),
-                index == 0,
-                self._math.tables.basis(primes[here]),
-            )
+            basis, overwrite = self._math.tables.basis(primes[here]), index == 0
+            for plains, starts, products in machine.portions(term, stride, primes, lift):
+                weights = plains[:, :, here]
+                self._device.accumulate(out, source, weights, starts, products, overwrite, basis)
+                overwrite = False
 
     def _samples(self, key: c.Key) -> Stack:
         packed = self._keys[key]
@@ -333,7 +268,10 @@ class Evaluator:
         assert self.machine.circuit.bootstrap
         block = self.machine.circuit.bootstrap.block
         out = self._device.empty(len(x), 2, step.result.limbs, self._ring.degree)
+        # Even the last request may bootstrap many times.
+        was_open, self.machine.weights.is_open = self.machine.weights.is_open, True
         for index in range(len(x)):
             (fresh,) = self.execute(block, {INPUT: x[index : index + 1]}).values()
             out[index : index + 1] = fresh
+        self.machine.weights.is_open = was_open
         return out

@@ -14,7 +14,8 @@ from hecompile.runtime.ckks.check import check_circuit, check_parameters
 from hecompile.runtime.ckks.circuit import Circuit, Parameters
 from hecompile.runtime.ckks.cpu.device import CpuDevice
 from hecompile.runtime.ckks.cuda.detect import find_cuda
-from hecompile.runtime.ckks.evaluator import Evaluator, Machine
+from hecompile.runtime.ckks.evaluator import Evaluator
+from hecompile.runtime.ckks.machine import Machine
 from hecompile.runtime.ckks.simulator import simulate
 from hecompile.runtime.records import Stored, restore
 

@@ -4,7 +4,11 @@ import json
 import random
 import ssl
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -77,7 +81,8 @@ class Connection:
         """
         request = Request.of(request)
         request.require_key(self.client.secret_key.header, self.client.secret_key.name)
-        blocks = (block for chunk in request.split() for block in self._answer(chunk).blocks)
+        chunks = _one_ahead(request.split()) if request.header.chunks > 1 else request.split()
+        blocks = (block for chunk in chunks for block in self._answer(chunk).blocks)
         return Response.to(request, blocks).spooled()
 
     def close(self) -> None:
@@ -146,6 +151,16 @@ class Connection:
                 f"no answer from {self.url}: {error or type(error).__name__}; check the address, "
                 "and that `hecompile serve` runs there"
             ) from error
+
+
+def _one_ahead(chunks: Iterator[Request]) -> Iterator[Request]:
+    """A lazy request's next chunk is encrypted while the server works on this one."""
+    following = partial(copy_context().run, next, chunks, None)
+    with ThreadPoolExecutor(1, "hecompile") as pool:
+        coming = pool.submit(following)
+        while chunk := coming.result():
+            coming = pool.submit(following)
+            yield chunk
 
 
 def query(url: str, rows: Rows, keys: Client | PathLike | None = None, **options: Any) -> Outputs:

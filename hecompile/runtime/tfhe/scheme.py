@@ -181,7 +181,7 @@ class _Evaluator:
         # Each call holds a transformed copy of the keys, and uses all the threads it may.
         self._running = threading.Lock()
 
-    def run(self, inputs: Mapping[str, Arrays]) -> Arrays:
+    def run(self, inputs: Mapping[str, Arrays], final: bool = False) -> Arrays:
         circuit, arguments = self._server.circuit, []
         with _reading("the request"), self._running:
             for port, read, blank in zip(

@@ -11,7 +11,7 @@ import psutil
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
-from hecompile.runtime.arrays import Floats, Indices
+from hecompile.runtime.arrays import Indices
 from hecompile.runtime.ckks import wire
 from hecompile.runtime.ckks.circuit import IntegerMatrix
 from hecompile.runtime.ckks.cpu import bases, packing, panels, pointwise
@@ -65,9 +65,6 @@ class CpuDevice:
 
     def upload(self, array: NDArray[Any]) -> Uploaded:
         return array
-
-    def download(self, stack: Stack) -> Floats:
-        return np.array(stack)
 
     def windows(self, limbs: int, degree: int, tile: int, width: int) -> Sequence[Window]:
         starts = range(0, degree, tile)

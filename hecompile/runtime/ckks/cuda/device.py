@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from hecompile.runtime.arrays import Floats, Indices
+from hecompile.runtime.arrays import Indices
 from hecompile.runtime.ckks import wire
 from hecompile.runtime.ckks.circuit import IntegerMatrix
 from hecompile.runtime.ckks.cuda import aes, matrices, packing, pointwise, transform
@@ -74,11 +74,6 @@ class CudaDevice:
         view = self._allocate(array.shape, array.dtype)
         self.card.send(view.address, array)
         return view
-
-    def download(self, stack: Stack) -> Floats:
-        dense = self.empty(*stack.shape)
-        dense[...] = stack
-        return self.card.fetch(dense.address, dense.shape, np.float64)
 
     def windows(self, limbs: int, degree: int, tile: int, width: int) -> Sequence[Window]:
         """A limb at a time, so that one is computed while the next is sent."""

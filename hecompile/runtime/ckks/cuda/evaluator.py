@@ -9,7 +9,8 @@ from hecompile.runtime.arrays import Arrays
 from hecompile.runtime.ckks.circuit import Circuit
 from hecompile.runtime.ckks.cuda.card import Card, Recording
 from hecompile.runtime.ckks.cuda.device import CudaDevice, Resident
-from hecompile.runtime.ckks.evaluator import Evaluator, Machine
+from hecompile.runtime.ckks.evaluator import Evaluator
+from hecompile.runtime.ckks.machine import Machine
 from hecompile.runtime.ckks.wire import Packed
 
 STREAMING_BYTES = 8 << 20

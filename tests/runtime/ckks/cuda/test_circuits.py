@@ -15,8 +15,9 @@ from hecompile.runtime.ckks.circuit import ROTATE, Circuit
 from hecompile.runtime.ckks.cpu.device import CpuDevice
 from hecompile.runtime.ckks.cuda import evaluator
 from hecompile.runtime.ckks.cuda.evaluator import CudaEvaluator, cuda_machine
-from hecompile.runtime.ckks.evaluator import Evaluator, Machine
+from hecompile.runtime.ckks.evaluator import Evaluator
 from hecompile.runtime.ckks.keys import KeyHolder
+from hecompile.runtime.ckks.machine import Machine
 from hecompile.runtime.records import restore
 from tests.support.ckks import refresh_only, target_for
 from tests.support.graphs import convolution, dense

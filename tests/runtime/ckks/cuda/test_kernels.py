@@ -37,12 +37,17 @@ def both(request, cuda):
         x[..., :1] = column(primes) // 2
         return x
 
+    def fetched(stack):
+        dense = math.device.empty(*stack.shape)
+        dense[...] = stack
+        return card.fetch(dense.address, dense.shape, np.float64)
+
     def compare(operation, *arrays):
         """`operation` takes an `Arithmetic` and the arrays, and returns a stack."""
         results = []
         for each in (reference, math):
             result = operation(each, *(each.device.upload(array.copy()) for array in arrays))
-            results.append(each.device.download(result))
+            results.append(fetched(result) if each is math else result)
         assert np.isfinite(results[0]).all() and np.array_equal(*results)
 
     with card.active():
