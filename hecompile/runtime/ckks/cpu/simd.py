@@ -146,7 +146,9 @@ SCRATCH_BYTES = 8192
 @_primitive(types.int64)
 def scratch(builder: Any) -> Any:
     """The address of `SCRATCH_BYTES` on the calling function's stack."""
-    space = cgutils.alloca_once(builder, ir.ArrayType(ir.IntType(8), SCRATCH_BYTES))
+    # Numba's own helper would fill it with zeros, which takes LLVM seconds to compile.
+    with builder.goto_entry_block():
+        space = builder.alloca(ir.ArrayType(ir.IntType(8), SCRATCH_BYTES))
     space.align = VECTOR_BYTES
     return builder.ptrtoint(space, _INT64)
 

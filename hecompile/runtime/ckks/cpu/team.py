@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numba import njit, types
 from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
 
 from hecompile.runtime.ckks.cpu.simd import fetch_add, observe, row
 from hecompile.runtime.ckks.modular import Function
@@ -57,9 +58,11 @@ def routine(*signature: Any) -> Callable[[Callable[..., Any]], Callable[[], Any]
     """Turn a function into a getter of its machine code, which is loaded or compiled at need."""
 
     def define(function: Callable[..., Any]) -> Callable[[], Any]:
+        function.__qualname__ += _source_digest()
+
         @cache
+        @global_compiler_lock  # type: ignore[untyped-decorator]
         def compiled() -> Any:
-            function.__qualname__ += _source_digest()
             dispatcher = njit(**_OPTIONS, cache=True, nogil=True)(function)
             # `compile` would first import all of numba's compiler, even for code that is cached.
             if cached := dispatcher._cache._load_overload(signature, dispatcher.targetctx):
