@@ -82,13 +82,20 @@ class Emitter:
         index = self.add(c.Receive(name, result=self.resting(layout, level)))
         self.values[operation] = Value(index, level, layout)
 
-    def _rescale(self, index: int, result: c.Shape) -> int:
+    def _rescale(self, index: int, result: c.Shape, spare: float = 1) -> int:
+        """`spare` is how many times the usual noise the result can bear."""
         shape = self._shape(index)
         if shape.parts == 2:
             return self.add(c.Rescale(index, 0, 0, result=result))
-        slack = _slack(shape.scale / result.scale)
+        slack = _slack(spare * shape.scale / result.scale)
         special = self.best_special(shape.limbs, slack)
         return self.add(c.Rescale(index, special, slack, result=result))
+
+    def _spare(self, operation: Operation, result: c.Shape) -> float:
+        """A full batch puts a scale above its need to use, though that may take one more key."""
+        if not self._needs or self._stride < self._ladder.ring.slots:
+            return 1
+        return max(1, result.scale / 2 ** (self._needs.rescaled_bits[operation] + 1))
 
     def linear(self, index: int) -> int:
         """In two parts. Relinearizing waits for this, as a layer in between may have shrunk it."""
@@ -213,7 +220,7 @@ class Emitter:
             )
         assert index is not None
         if self._shape(index).limbs > resting.limbs:
-            index = self._rescale(index, resting)
+            index = self._rescale(index, resting, self._spare(operation, resting))
         if bias.any():
             blank = np.broadcast_to(0.0, (min(layout.count, 64), layout.period))
             added = (

@@ -48,6 +48,8 @@ class Needs:
     weight_bits: Mapping[tuple[Operation, int], float]
     """The least scale of each term."""
     means: Mapping[Operation, Floats]
+    rescaled_bits: Mapping[Operation, float]
+    """The least scale of each result, if it has been rescaled."""
 
 
 def _lift_floors(stages: list[Stage]) -> None:
@@ -75,6 +77,7 @@ def measure_needs(
     share = margin + log2(len(stages) + sum(len(operation.terms) for operation in stages)) / 2
     rounding, switching = noise.rounding(degree), noise.switching(degree, 1)
     weight_bits = {}
+    rescaled_bits = {o: share + log2(gain.value * rounding) for o, gain in gains.items()}
 
     def require(stage: int, source: int, bits: float) -> None:
         found[stage].weights[source] = max(found[stage].weights.get(source, 0.0), bits)
@@ -88,7 +91,7 @@ def measure_needs(
         stage.multiplies |= bool(operation.products)
         stage.ciphertexts += choice.layout.count
         stage.limb_seconds += choice.seconds
-        stage.rescaled_floor = max(stage.rescaled_floor, share + log2(gain.value * rounding))
+        stage.rescaled_floor = max(stage.rescaled_floor, rescaled_bits[operation])
         disturb(operation, noise.plaintext(choice.layout.period, stride))
         if not operation.sources:
             disturb(operation, noise.fresh(degree, public_key))
@@ -117,4 +120,5 @@ def measure_needs(
             if schedule.babies[term] != (0,):
                 disturb(source, switching)
     _lift_floors(found)
-    return Needs(found, weight_bits, {operation: gain.mean for operation, gain in gains.items()})
+    means = {operation: gain.mean for operation, gain in gains.items()}
+    return Needs(found, weight_bits, means, rescaled_bits)
