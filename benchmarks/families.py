@@ -52,6 +52,7 @@ def measure(case, count, folder, compiled):
     return {
         "model": case.name,
         "rows": count,
+        "start-up": process(*HECOMPILE, "inspect", "program/client.hec", folder=folder).seconds,
         "compile": compiled.seconds,
         "commands": [command.seconds for command in commands],
         "API": api,

@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import commands, deep, estimates, families, peers
+from benchmarks import commands, deep, estimates, families, peak, peers
 
 SECTIONS = {
     "peers": peers.run,
+    "peak": peak.run,
     "families": families.run,
     "commands": commands.run,
     "estimates": estimates.run,

@@ -1,6 +1,5 @@
 """A request's chunks, spread over Dask workers. Only the bytes of our own files travel."""
 
-import asyncio
 import secrets
 import threading
 import time
@@ -8,21 +7,19 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hecompile.errors import ServiceError
+from hecompile.runtime import on_worker
 from hecompile.runtime.arrays import Arrays
-from hecompile.runtime.disk import Spool
 from hecompile.runtime.extras import needing
 from hecompile.runtime.halves import ServerHalf
 from hecompile.runtime.parcels import EvaluationKey, Request, Response
 from hecompile.runtime.progress import announce
-from hecompile.runtime.server import Server
 
 with needing("cluster"):
     import distributed
@@ -33,8 +30,6 @@ _ATTEMPTS = 6
 _PACKET_BYTES = 64 << 20
 _TASK_BYTES = 4 << 20
 """Small chunks travel together up to this size, since each task costs Dask milliseconds."""
-_JOBS_ON_A_WORKER = 4
-"""A sender that is killed cannot tidy up, so a worker forgets all but its latest jobs."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +86,7 @@ class Cluster:
             # If the worker lives, a firewall stands before it, and the scheduler has to relay.
             self._reaches_workers &= worker not in self._workers()
             return _Task(part, worker, None)
-        future = self._dask.submit(_answer, self._job, data, workers=[worker], pure=False)
+        future = self._dask.submit(on_worker.answer, self._job, data, workers=[worker], pure=False)
         return _Task(part, worker, future)
 
     def _finish(self, tasks: deque[_Task]) -> Response:
@@ -133,15 +128,15 @@ class Cluster:
         raise ServiceError("workers die on loading the program and key; give them more memory")
 
     def _prepare(self, workers: list[str]) -> None:
-        self._prepared.update(name for name, has in self._on(workers, _has).items() if has)
+        self._prepared.update(name for name, has in self._on(workers, on_worker.has).items() if has)
         if not (workers := [name for name in workers if name not in self._prepared]):
             return
         announce("Sending the program and the key to the workers")
-        workers = list(self._on(workers, _forget))
+        workers = list(self._on(workers, on_worker.forget))
         for parcel in self._parcels:
             for packet in parcel.packets(_PACKET_BYTES):
-                workers = list(self._on(workers, _receive, parcel.kind, packet))
-        self._prepared.update(self._on(workers, _open, *self._machine))
+                workers = list(self._on(workers, on_worker.receive, parcel.kind, packet))
+        self._prepared.update(self._on(workers, on_worker.load, *self._machine))
 
     def _on(self, workers: list[str], function: Any, *arguments: Any) -> dict[str, Any]:
         """What `function` returns on each of `workers` that is still alive."""
@@ -172,47 +167,5 @@ class Cluster:
 def _disconnect(client: Any, job: str) -> None:
     with suppress(Exception):
         if client.status == "running":
-            client.run(_forget, job, on_error="ignore")
+            client.run(on_worker.forget, job, on_error="ignore")
         client.close()
-
-
-# The rest runs on the workers.
-
-_uploads: dict[tuple[str, str], Spool] = {}
-_servers: dict[str, Server] = {}
-
-
-def _has(job: str) -> bool:
-    return job in _servers
-
-
-def _receive(job: str, kind: str, packet: bytes) -> None:
-    _uploads.setdefault((job, kind), Spool()).write(packet)
-
-
-async def _open(job: str, device: str, threads: int) -> None:
-    """In a thread, since a worker whose event loop stalls is taken for dead."""
-
-    def received(kind: str) -> memoryview:
-        with closing(_uploads.pop((job, kind))) as spool:
-            return spool.view()
-
-    def start() -> Server:
-        program = ServerHalf.from_bytes(received(ServerHalf.kind))
-        key = EvaluationKey.from_bytes(received(EvaluationKey.kind))
-        return Server(program, key, device, threads)
-
-    _servers[job] = await asyncio.to_thread(start)
-    for old in list(_servers)[:-_JOBS_ON_A_WORKER]:
-        _forget(old)
-
-
-def _answer(job: str, part: NDArray[np.uint8]) -> bytes | None:
-    server = _servers.get(job)
-    return server.run(Request.from_bytes(part.data)).to_bytes() if server else None
-
-
-def _forget(job: str) -> None:
-    _servers.pop(job, None)
-    for name in [name for name in _uploads if name[0] == job]:
-        _uploads.pop(name).close()

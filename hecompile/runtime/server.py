@@ -1,16 +1,15 @@
 """The server's side: the model, computed on ciphertexts. It never holds a secret key."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
 from hecompile.errors import FileError, InputError, OptionError
-from hecompile.runtime.arrays import Arrays
 from hecompile.runtime.disk import PathLike
 from hecompile.runtime.halves import ServerHalf
-from hecompile.runtime.parcels import EvaluationKey, Request, Response, read_only
+from hecompile.runtime.local import Local
+from hecompile.runtime.parcels import EvaluationKey, Request, Response
 from hecompile.runtime.progress import track
-from hecompile.runtime.scheme import Evaluator
 
 if TYPE_CHECKING:
     from hecompile.runtime.cluster import Cluster
@@ -51,11 +50,9 @@ class Server:
         key = EvaluationKey.of(evaluation_key)
         key.require_program(program)
         self.program, self._key_header, self._key_name = program, key.header, key.name
-        self._engine: _Local | Cluster
+        self._engine: Local | Cluster
         if cluster is None:
-            scheme = program.server_scheme
-            evaluator = scheme.evaluator(key.arrays, device, threads or available_cores())
-            self._engine = _Local(evaluator)
+            self._engine = Local(program, key, device, threads or available_cores())
         else:
             from hecompile.runtime import cluster as dask
 
@@ -110,16 +107,3 @@ class Server:
             f"several requests hold the inputs {repeated}. Requests that run together hold "
             "different inputs of the same rows; run other rows separately"
         )
-
-
-class _Local:
-    def __init__(self, evaluator: Evaluator) -> None:
-        self._evaluator = evaluator
-
-    def answer(self, request: Request, final: bool) -> Iterator[Arrays]:
-        for number, chunk in enumerate(request.split(), 1):
-            inputs = dict(zip(chunk.header.inputs, chunk.blocks, strict=True))
-            yield read_only(self._evaluator.run(inputs, final and number == request.header.chunks))
-
-    def close(self) -> None:
-        pass

@@ -214,7 +214,7 @@ def test_a_disk_that_fills_up_leaves_everything_as_it_was(run, tmp_path, line):
 
 
 def test_a_fault_of_our_own_shows_no_traceback(run, monkeypatch):
-    monkeypatch.setattr(hecompile.Program, "predicted", lambda *_: 1 / 0)
+    monkeypatch.setattr(hecompile.Program, "predicted", lambda *_, **__: 1 / 0)
     done = run("predict p x.npy")
     assert done.status == 1 and done.err.startswith("error: unexpected ZeroDivisionError")
 

@@ -9,6 +9,7 @@ import pytest
 
 import hecompile
 from hecompile.runtime import cluster as cluster_module
+from hecompile.runtime import on_worker
 from hecompile.runtime.progress import listening
 from tests.support import deployed
 from tests.support.deployed import assert_right
@@ -49,7 +50,7 @@ def test_workers_get_the_program_and_the_key_once(dask, client):
     assert responses[1].to_bytes() == local.to_bytes()
 
     server.close()
-    assert not any(dask.run(lambda: len(cluster_module._servers)).values())
+    assert not any(dask.run(lambda: len(on_worker._engines)).values())
 
 
 def test_a_workers_error_comes_back_as_ours(server, client):

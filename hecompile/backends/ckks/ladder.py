@@ -71,10 +71,7 @@ class Draft:
     scales: tuple[float, ...]
     drops: tuple[tuple[float, ...], ...]
     seconds: float = 0.0
-
-    @property
-    def bits(self) -> float:
-        return sum(map(sum, self.drops))
+    bits: float = 0.0
 
 
 def _continuations(
@@ -97,8 +94,13 @@ def _continuations(
             yield scale - widest * (primes - 1), (widest,) * (primes - 1)
 
 
-def drafts(stages: Sequence[Stage], degree: int, widest: float, headroom: float) -> list[Draft]:
-    """The best ways down. The last drop of each is the base: `headroom` bits above its scale."""
+def drafts(
+    stages: Sequence[Stage], degree: int, widest: float, headroom: float, limit: int
+) -> list[Draft]:
+    """The best ways down in fewer bits than `limit`.
+
+    The last drop of each is the base: `headroom` bits above its scale.
+    """
     narrowest = log2(degree) + 5
     beam, carried = [Draft((stages[0].floor,), ())], stages[0].limb_seconds
     for stage in stages[1:]:
@@ -110,10 +112,11 @@ def drafts(stages: Sequence[Stage], degree: int, widest: float, headroom: float)
                 (*draft.scales, scale),
                 (*draft.drops, primes),
                 draft.seconds + carried * len(primes) + toll * bool(primes),
+                draft.bits + sum(primes),
             )
             for draft in beam
             for scale, primes in _continuations(draft, stage, narrowest, widest)
-            if scale < 400
+            if scale < 400 and draft.bits + sum(primes) + scale < limit
         ]
         # Bits still to be shed will cost at least what they would here.
         quick = sorted(grown, key=lambda d: d.seconds + 1.5 * carried * d.scales[-1] / widest)
@@ -124,7 +127,9 @@ def drafts(stages: Sequence[Stage], degree: int, widest: float, headroom: float)
         bits = max(draft.scales[-1] + headroom, narrowest)
         limbs = ceil(bits / widest)
         base = (max(bits / limbs, narrowest),) * limbs
-        finished.append(Draft(draft.scales, (*draft.drops, base), draft.seconds + carried * limbs))
+        seconds = draft.seconds + carried * limbs
+        if (total := draft.bits + sum(base)) < limit:
+            finished.append(Draft(draft.scales, (*draft.drops, base), seconds, total))
     return sorted(finished, key=lambda draft: (draft.seconds, draft.bits))
 
 

@@ -22,6 +22,7 @@ _DRAFTS = 5
 _FEWEST_RUNS = 4  # of rows; with fewer, plaintexts are short enough either way
 _WIDEST = (MAX_PRIME_BITS - 3, MAX_PRIME_BITS)
 _WHOLE_PIECES = (31.9, 41.9, 44.9, MAX_PRIME_BITS)  # primes that integer products cut with no waste
+_LEAST_SPECIAL_BITS = 20
 _FEWEST_SPECIAL = 3  # in a ring that bootstraps
 _DEEP_LIMBS = 10  # a guess at an operation's limbs there
 
@@ -61,9 +62,10 @@ class Search:
         is_scalar = frame.features == 1
         slack = 12 if is_scalar else -1
         for widest in _WHOLE_PIECES if is_scalar else _WIDEST:
-            drafts = ladder.drafts(needs.stages, degree, widest, self._headroom)
-            small = (draft for draft in drafts if draft.bits + 20 < limit)
-            ladders = (ladder.realize(d, needs.stages, degree, limit, slack) for d in small)
+            drafts = ladder.drafts(
+                needs.stages, degree, widest, self._headroom, limit - _LEAST_SPECIAL_BITS
+            )
+            ladders = (ladder.realize(d, needs.stages, degree, limit, slack) for d in drafts)
             for found in islice(filter(None, ladders), _DRAFTS):
                 levels = range(self._depth, -1, -1)
                 yield Plan(

@@ -54,16 +54,16 @@ class Client:
 class Server:
     def __init__(self, circuit: Circuit) -> None:
         check_circuit(circuit)
-        self._circuit, self._lock = circuit, threading.Lock()
+        self.circuit, self._lock = circuit, threading.Lock()
         self._evaluators: dict[tuple[str, int], Callable[[Arrays], Evaluator]] = {}
 
     def simulate(self, inputs: Values) -> Values:
-        return simulate(self._circuit, inputs)
+        return simulate(self.circuit, inputs)
 
     def evaluator(self, key: Arrays, device: str, threads: int) -> Evaluator:
         with self._lock:
             if (device, threads) not in self._evaluators:
-                self._evaluators[device, threads] = _evaluators(self._circuit, device, threads)
+                self._evaluators[device, threads] = _evaluators(self.circuit, device, threads)
             return self._evaluators[device, threads](key)
 
 

@@ -1,5 +1,7 @@
 """The CPU's kernels against Python integers."""
 
+import subprocess
+import sys
 from math import prod
 
 import numpy as np
@@ -10,6 +12,7 @@ from scipy import sparse
 from hecompile.runtime.ckks import wire
 from hecompile.runtime.ckks.arithmetic import Arithmetic
 from hecompile.runtime.ckks.circuit import IntegerMatrix
+from hecompile.runtime.ckks.cpu import packing
 from hecompile.runtime.ckks.cpu.device import CpuDevice
 from hecompile.runtime.ckks.device import Window
 from hecompile.runtime.ckks.wire import Packed
@@ -152,3 +155,12 @@ def test_a_buffer_is_not_reused_while_a_view_lives():
     for _ in range(4):
         DEVICE.empty(2, 2, 2, N)[...] = 0
     assert (view == 7).all()
+
+
+def test_a_cached_kernel_loads_without_the_compiler():
+    packing.unpack()
+    script = (
+        "import sys; from hecompile.runtime.ckks.cpu import packing; packing.unpack(); "
+        "sys.exit('numba.np.arraymath' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

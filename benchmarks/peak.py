@@ -1,0 +1,40 @@
+"""How near a full batch comes to the machine's float64 matrix product."""
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import hecompile
+from benchmarks.measure import best_of, publish
+from benchmarks.models import SHARED, cryptonets, reference
+from hecompile.runtime.ckks.circuit import MatrixProduct
+
+SIZE = 2000
+
+
+def operations(circuit):
+    """A multiplication and an addition for each weight and each residue that it meets."""
+    products = (s for s in circuit.main.instructions if isinstance(s, MatrixProduct))
+    each = (len(s.matrix.weights) * s.result.parts * s.result.limbs for s in products)
+    return 2 * circuit.parameters.ring.degree * sum(each)
+
+
+def run(_):
+    table, square = [], np.random.default_rng(0).random((SIZE, SIZE))
+    for case in [cryptonets(), *map(reference, ("lola", "mlp_square") * SHARED.is_dir())]:
+        program = hecompile.compile(case.model, calibration=case.calibration, batch_size=4096)
+        client = program.client()
+        server = program.server(client.evaluation_key, threads=1)
+        _, seconds = best_of(6, server.run, client.encrypt(case.rows(4096)))
+        with threadpool_limits(1):
+            peak = 2 * SIZE**3 / best_of(4, np.matmul, square, square)[1]
+        rate = operations(program.half.server_scheme.circuit) / seconds
+        table.append(
+            {
+                "model": case.name,
+                "billion operations": rate * seconds / 1e9,
+                "a second, whole run": rate / 1e9,
+                "a second, BLAS": peak / 1e9,
+                "share": f"{rate / peak:.0%}",
+            }
+        )
+    publish("peak", table)
