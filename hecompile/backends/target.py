@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import psutil
+
 from hecompile.runtime.arrays import Floats, Values
 from hecompile.runtime.records import Stored
 
@@ -22,7 +24,11 @@ class Target:
     public_key: bool = False
     """Whether to allow for the larger noise of public-key encryption."""
     memory_bytes: int | None = None
-    """What the server may use; by default, three fifths of this machine's memory."""
+
+    @property
+    def allowed_bytes(self) -> int:
+        """What the server may use; by default, three fifths of this machine's memory."""
+        return self.memory_bytes or int(psutil.virtual_memory().total) * 3 // 5
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,13 @@
 
 import numpy as np
 
+from hecompile.passes.channels import WIDE_INPUT
 from hecompile.runtime.arrays import Arrays, Floats
 from hecompile.runtime.rows import Range, slabs
 from hecompile.runtime.steps import Compare, Interface, Missing, ModelInput, OneHot
 
 DEFAULT_RANGE = (-1.0, 1.0)
 
-_WIDE_INPUT = 256
-"""From this many elements on, an input is taken to hold one kind of measurement, as images do."""
 _SPAN_MARGIN = 0.25
 _TAIL_MARGIN = 3
 _FEW_ROWS = 20
@@ -53,7 +52,7 @@ def _widened(calibration: Arrays, spec: ModelInput) -> tuple[Floats, Floats]:
     lows, highs = [], []
     for slab in slabs({spec.name: calibration[spec.name]}):
         flat = np.nan_to_num(slab[spec.name].reshape(-1, spec.size).astype(np.float64))
-        is_wide = spec.size >= _WIDE_INPUT
+        is_wide = spec.size >= WIDE_INPUT
         lows.append(flat.min(axis=1, keepdims=True) if is_wide else flat)
         highs.append(flat.max(axis=1, keepdims=True) if is_wide else flat)
     least, most = np.concatenate(lows), np.concatenate(highs)

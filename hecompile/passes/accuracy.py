@@ -16,9 +16,10 @@ from hecompile.runtime.rows import count
 
 SCORE_SLACK = 10
 """A classifier's scores may have this many times the tolerance as their relative error."""
+FAR = 8
+"""A row has diverged if an output is this many times the largest of the model's."""
 
 _ROWS_PER_DIVERGENCE = 2000
-_FAR = 8  # A row has diverged if an output is this many times the largest of the model's.
 _STANDARD_ERRORS = 2
 _DRIFT = 1.05  # New rows have slightly larger errors than rows that the model was trained on.
 _FORECAST_ERRORS, _WIDEST_MARGIN = 1.4, 2.5
@@ -94,7 +95,7 @@ class Judge:
         """Judge a circuit's outputs for the first rows of `inputs`."""
         rows = count(outputs)
         peaks = {key: np.abs(exact).max() or 1 for key, exact in self._exact.items()}
-        sane = np.all([np.abs(outputs[k]).max(axis=1) <= _FAR * peaks[k] for k in peaks], axis=0)
+        sane = np.all([np.abs(outputs[k]).max(axis=1) <= FAR * peaks[k] for k in peaks], axis=0)
         kept, diverged = np.flatnonzero(sane), int(rows - sane.sum())
         classifies = self.task == "classification"
         if not len(kept):

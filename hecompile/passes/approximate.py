@@ -14,8 +14,8 @@ from scipy import sparse
 from hecompile.ir.factors import Gather
 from hecompile.ir.graph import Add, Function, Graph, Linear, Maximum, Node, Polynomial
 from hecompile.ir.interpreter import apply
-from hecompile.passes.channels import by_channel, channels_of, numbered, variants
-from hecompile.passes.chebyshev import ChannelFunction, Series, channel_range, fit_series, widened
+from hecompile.passes.channels import by_channel, channel_range, channels_of, numbered, variants
+from hecompile.passes.chebyshev import ChannelFunction, Series, fit_series, widened
 from hecompile.passes.layerwise import Layerwise
 from hecompile.passes.order_pooling import order_pooling
 from hecompile.passes.quantize import power_of_two

@@ -13,7 +13,8 @@ from hecompile.ir.factors import Convolution, Dense, Factor
 from hecompile.ir.graph import Add, Function, Input, Linear, Maximum, Multiply, Node
 from hecompile.runtime.arrays import Floats, Indices
 
-_WIDE_INPUT = 256
+WIDE_INPUT = 256
+"""From this many elements on, an input is taken to hold one kind of measurement, as images do."""
 _PROBES = np.array([-37.3, -3.1, -0.71, -0.013, 0.017, 0.59, 2.9, 41.7])
 
 
@@ -39,7 +40,7 @@ def channels_of(node: Node, *sources: Indices) -> Indices:
 
 
 def _input_channels(node: Input) -> Indices:
-    if node.size >= _WIDE_INPUT:
+    if node.size >= WIDE_INPUT:
         return np.zeros(node.size, np.int64)
     return np.arange(node.size)
 
@@ -59,6 +60,14 @@ def numbered(*labels: Indices) -> Indices:
     for label in labels:
         combined = np.unique(combined * (label.max() + 2) + label, return_inverse=True)[1]
     return combined
+
+
+def channel_range(values: Floats, channel: Indices) -> tuple[Floats, Floats]:
+    """The least and the greatest of `values[rows, elements]` in each channel."""
+    low, high = np.full(channel.max() + 1, np.inf), np.full(channel.max() + 1, -np.inf)
+    np.minimum.at(low, channel, values.min(axis=0))
+    np.maximum.at(high, channel, values.max(axis=0))
+    return low, high
 
 
 def variants(node: Function) -> Indices:

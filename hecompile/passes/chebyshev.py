@@ -38,13 +38,6 @@ class Series:
     density: Floats  # [points, channels]: the data's share near each point
 
 
-def channel_range(values: Floats, channel: Indices) -> Interval:
-    low, high = np.full(channel.max() + 1, np.inf), np.full(channel.max() + 1, -np.inf)
-    np.minimum.at(low, channel, values.min(axis=0))
-    np.maximum.at(high, channel, values.max(axis=0))
-    return low, high
-
-
 def widened(function: ChannelFunction, seen: Interval, factor: float) -> Interval:
     """`factor` times as wide, but short of any pole or edge of the function's domain."""
     low, high = seen
@@ -53,9 +46,8 @@ def widened(function: ChannelFunction, seen: Interval, factor: float) -> Interva
     varies = radius > 1e-9 * np.maximum(np.abs(high), np.median(radius))
     radius = np.where(varies, radius, np.median(radius[varies]) if varies.any() else 1)
     margin = (factor - 1) * radius
-    return low - _room(function, low, -margin) * margin, high + _room(
-        function, high, margin
-    ) * margin
+    below, above = _room(function, low, -margin), _room(function, high, margin)
+    return low - below * margin, high + above * margin
 
 
 def _room(function: ChannelFunction, start: Floats, step: Floats) -> Floats:

@@ -18,6 +18,7 @@ from hecompile.ir.graph import (
     Polynomial,
 )
 from hecompile.ir.interpreter import apply, blocks, walk
+from hecompile.passes.channels import channel_range
 from hecompile.runtime.arrays import Floats, Values
 
 Interval = tuple[Floats, Floats]
@@ -79,10 +80,8 @@ def _bound(node: Node, *sources: Interval) -> Interval:
 def _polynomial_bound(node: Polynomial, low: Floats, high: Floats) -> Interval:
     """Ehlich and Zeller: a polynomial of degree d exceeds its largest magnitude on n Chebyshev
     nodes by a factor of at most 1 / cos(d pi / 2n)."""
-    channels, terms = node.coefficients.shape
-    start, end = np.full(channels, np.inf), np.full(channels, -np.inf)
-    np.minimum.at(start, node.channel, low)
-    np.maximum.at(end, node.channel, high)
+    start, end = channel_range(np.array([low, high]), node.channel)
+    channels, terms = len(start), node.coefficients.shape[1]
     count = 8 * terms
     points = (start + end + np.outer(np.polynomial.chebyshev.chebpts1(count), end - start)) / 2
     least, most = _extremes(apply(replace(node, channel=np.arange(channels)), points))

@@ -3,7 +3,6 @@
 from math import log2
 
 import numpy as np
-import psutil
 
 from hecompile.backends.ckks import maps, sensitivity
 from hecompile.backends.ckks.plan import Brief, Plan
@@ -28,8 +27,7 @@ _BAD_LUCK = 3
 def searches(study: Study) -> list[Search]:
     """One for each distinct way to fuse the graph's linear maps."""
     graph, target, limits = study.graph, study.target, study.limits()
-    memory = target.memory_bytes or psutil.virtual_memory().total * 3 // 5
-    options = (target.batch_size, target.security, memory, target.public_key)
+    options = (target.batch_size, target.security, target.allowed_bytes, target.public_key)
     brief = Brief(*options, limits, study.fillers(limits))
     chains = [
         node.factors for node in graph.nodes.values() if isinstance(node, Linear) and node.factors

@@ -8,6 +8,7 @@ from hecompile.backends.target import Target
 from hecompile.errors import ModelError
 from hecompile.ir.graph import Graph, Polynomial
 from hecompile.ir.interpreter import evaluate
+from hecompile.passes.accuracy import FAR
 from hecompile.passes.ranges import interval_bounds, observed_bounds
 from hecompile.passes.rewrite import elements, take
 from hecompile.runtime.arrays import Floats, Indices
@@ -16,7 +17,6 @@ from hecompile.runtime.ckks.simulator import simulate
 
 SAMPLE_ELEMENTS = 1 << 25
 """About how many values one look at the sample rows may compute."""
-_FAR = 8  # an output this many times the largest in calibration has diverged
 
 
 class Study:
@@ -53,7 +53,7 @@ class Study:
         return np.maximum(peaks, others or peaks.max() or 1)
 
     def limits(self) -> dict[str, float]:
-        limits = {name: _FAR * float(peaks.max() or 1) for name, peaks in self.peaks.items()}
+        limits = {name: FAR * float(peaks.max() or 1) for name, peaks in self.peaks.items()}
         is_fitted = any(isinstance(node, Polynomial) for node in self.graph.nodes.values())
         if self.target.calibrated or is_fitted:
             return limits

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import psutil
-
 from hecompile.backends.target import Figures, LayerCost, Lowered, Target
 from hecompile.backends.tfhe.quantize import Quantized, is_bit_product, quantize
 from hecompile.backends.tfhe.tables import Widths
@@ -54,7 +52,7 @@ def lower(graph: Graph, target: Target, judge: Judge) -> Lowered:
 
     circuit = quantized.circuit
     figures = _figures(quantized, compiled, target.batch_size)
-    allowed = target.memory_bytes or psutil.virtual_memory().total * 2 // 3
+    allowed = target.allowed_bytes
     if figures.estimated_memory_bytes > allowed:
         raise ResourceError(
             f"lookups of {circuit.lookup_bits} bits need "

@@ -11,6 +11,7 @@ from hecompile.backends.tfhe.forms import Form, Wire
 from hecompile.backends.tfhe.windows import Planner, Window
 from hecompile.errors import ModelError
 from hecompile.ir.factors import Gather
+from hecompile.passes.channels import channel_range
 from hecompile.passes.ranges import Interval
 from hecompile.runtime.arrays import Floats, Indices
 from hecompile.runtime.tfhe.simulator import NOISE
@@ -81,10 +82,7 @@ class Tabulator:
         proven = form.bounds()
         if not self._calibrated:
             return proven, proven
-        low, high = np.full(channel.max() + 1, np.inf), np.full(channel.max() + 1, -np.inf)
-        np.minimum.at(low, channel, form.samples.min(axis=0))
-        np.maximum.at(high, channel, form.samples.max(axis=0))
-        low, high = low[channel], high[channel]
+        low, high = (bound[channel] for bound in channel_range(form.samples, channel))
         varies = high - low > 1e-9 * (proven[1] - proven[0])
 
         def widened(share: float) -> Interval:
