@@ -20,8 +20,7 @@ from hecompile.runtime.records import store
 _GROWTHS = (np.inf, 1.5)  # fuse every chain of linear maps, or split those that would swell
 _SIGMAS = 1.3  # on the worst sample row, whose gain is itself well above the usual
 _SPARE_BITS = 2  # beyond the bound that decryption refuses
-_ATTEMPTS = 5
-_BAD_LUCK = 3
+_ATTEMPTS, _SMALL_STEPS = 4, 5
 
 
 def searches(study: Study) -> list[Search]:
@@ -65,7 +64,8 @@ def lower(graph: Graph, target: Target) -> Lowered:
     announce("Choosing parameters")
     study = Study(graph.pruned(), target)
     options, margin, previous = searches(study), log2(_SIGMAS), np.inf
-    for _ in range(_ATTEMPTS):
+    small_steps = large_steps = 0
+    while large_steps < _ATTEMPTS:
         announce("Choosing parameters")
         plan = _cheapest(options, margin, target.security)
         estimate, is_scalar = plan.build(sketch=False), plan.frame.features == 1
@@ -74,10 +74,12 @@ def lower(graph: Graph, target: Target) -> Lowered:
         # More bits stop helping once a bootstrap's own noise is the larger part.
         if excess <= 1 or (plan.bootstrapper and excess > previous / 1.5):
             break
-        step = log2(excess) + 0.25
-        # How scalar weights round is partly luck, so a small miss first gets half the remedy.
-        is_unlucky = is_scalar and previous == np.inf and excess < _BAD_LUCK
-        margin, previous = margin + step / (1 + is_unlucky), excess
+        # How scalar weights round is partly luck, so a miss is first tried again close by.
+        if is_scalar and small_steps < _SMALL_STEPS:
+            margin, small_steps = margin + log2(excess) / 3 + 0.1, small_steps + 1
+        else:
+            margin, large_steps = margin + log2(excess) + 0.25, large_steps + 1
+        previous = excess
     else:
         raise ModelError(
             "encryption noise could not be kept small enough for this model; its outputs may "

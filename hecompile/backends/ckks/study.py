@@ -17,6 +17,7 @@ from hecompile.runtime.ckks.simulator import simulate
 
 SAMPLE_ELEMENTS = 1 << 25
 """About how many values one look at the sample rows may compute."""
+_OUTLIERS = 3
 
 
 class Study:
@@ -47,8 +48,10 @@ class Study:
     def _largest(self, name: str) -> Floats:
         """For each row, the largest output to expect in a batch that holds it."""
         peaks, batch = self.peaks[name], self.target.batch_size
+        # The sample's few largest may be outliers that a batch lacks.
+        share = max(0.5, 1 - _OUTLIERS / min(batch, len(peaks)))
         # Real rows may all give smaller outputs than the wildest of the made-up ones.
-        share = min(batch / (batch + 1), 1 if self.target.calibrated else 0.6)
+        share = min(share, 1 if self.target.calibrated else 0.6)
         others = min(np.quantile(peaks, share), 16 * np.median(peaks))
         return np.maximum(peaks, others or peaks.max() or 1)
 

@@ -7,6 +7,7 @@ import pytest
 
 from hecompile.backends.ckks import costs
 from hecompile.backends.ckks.lower import lower
+from hecompile.backends.ckks.study import Study
 from hecompile.errors import ResourceError
 from hecompile.ir.factors import Convolution, Dense, Gather
 from hecompile.ir.graph import Add, Graph, Input, Linear, Multiply, Polynomial
@@ -189,3 +190,11 @@ def test_powers_of_two_need_fewer_bits():
 def test_too_little_memory_is_refused():
     with pytest.raises(ResourceError, match="--batch-size"):
         check(square_network(*dense(np.random.default_rng(0), 8, 4, 2)), memory_bytes=10**6)
+
+
+def test_an_outlier_in_the_sample_does_not_loosen_a_batchs_precision():
+    rows = np.random.default_rng(0).uniform(-1, 1, (500, 4))
+    rows[0] = 10
+    graph = square_network(Dense(np.eye(4)))
+    (allowances,) = Study(graph, target_for({"x": rows}, batch_size=4096)).allowances.values()
+    assert allowances[0] > 1e-2 and allowances[1:].max() < 1.2e-3
