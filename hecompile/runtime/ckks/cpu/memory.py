@@ -6,15 +6,21 @@ import sys
 import threading
 import weakref
 from collections import defaultdict
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
+import psutil
 
 from hecompile.runtime.arrays import Floats
 
 IDLE_BYTES = 3 << 29
 _LINE, _HUGE_PAGE = 64, 2 << 20
 _SLAB = 4 * _HUGE_PAGE
+_LARGEST_LISTED = 16 << 20
+
+_Loan = tuple[memoryview, Callable[[], object]]
+"""A buffer, and the call that gives it back."""
 
 
 def _aligned(size: int, boundary: int) -> memoryview:
@@ -35,11 +41,35 @@ def discard(x: Floats) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
+class _Arena:
+    """Large buffers of any size share one stretch of pages, each in the first gap that it fits."""
+
+    def __init__(self) -> None:
+        self._ends: dict[int, int] = {}  # of the buffers that are out, by their starts
+        self._lock = threading.Lock()
+
+    @cached_property
+    def _space(self) -> memoryview:
+        return _aligned(min(IDLE_BYTES, psutil.virtual_memory().total // 4), _HUGE_PAGE)
+
+    def lend(self, size: int) -> _Loan:
+        with self._lock:
+            start = 0
+            for taken, end in sorted(self._ends.copy().items()):
+                if start + size <= taken:
+                    break
+                start = end
+            if start + size > len(self._space):
+                return _aligned(size, _HUGE_PAGE), lambda: None
+            self._ends[start] = start + size + -size % _HUGE_PAGE
+        return self._space[start : start + size], partial(self._ends.pop, start)
+
+
 class Pool:
     def __init__(self) -> None:
         self._idle: defaultdict[int, list[memoryview]] = defaultdict(list)
-        self._slab, self._lock = memoryview(b""), threading.Lock()
-        self._watched: dict[int, weakref.ref[Floats]] = {}
+        self._slab, self._lock, self._arena = memoryview(b""), threading.Lock(), _Arena()
+        self._loans: dict[int, tuple[weakref.ref[Floats], Callable[[], object]]] = {}
 
     def _allocate(self, size: int) -> memoryview:
         """Numpy asks for huge pages only for large arrays, so small ones are cut from a slab."""
@@ -51,26 +81,31 @@ class Pool:
             piece, self._slab = self._slab[:size], self._slab[size + -size % _LINE :]
         return piece
 
+    def _lend(self, size: int) -> _Loan:
+        """Small buffers are many, so they wait in a list for each power of two."""
+        if size > _LARGEST_LISTED:
+            return self._arena.lend(size)
+        size = 1 << (size - 1).bit_length()
+        idle = self._idle[size]
+        try:
+            buffer = idle.pop()
+        except IndexError:
+            buffer = self._allocate(size)
+        return buffer, partial(idle.append, buffer)
+
     def empty(self, count: int, parts: int, limbs: int, n: int, lasting: bool) -> Floats:
         row = _odd_lines(8 * n)
         strides = (_odd_lines(parts * limbs * row), limbs * row, row, 8)
         shape, size = (count, parts, limbs, n), max(count * strides[0], _LINE)
         if lasting:
             return np.ndarray(shape, np.float64, self._allocate(size), 0, strides)
-        size = 1 << (size - 1).bit_length()
-        try:
-            buffer = self._idle[size].pop()
-        except IndexError:
-            buffer = self._allocate(size)
+        buffer, give_back = self._lend(size)
         # Views keep alive the first array that was made over a buffer.
         owner = np.frombuffer(buffer, np.float64)
-        self._watched[id(buffer)] = weakref.ref(owner, partial(self._recycle, buffer))
+        watch = weakref.ref(owner, self._recycle)
+        self._loans[id(watch)] = watch, give_back
         return np.ndarray(shape, np.float64, owner, 0, strides)
 
-    def _recycle(self, buffer: memoryview, _: object) -> None:
-        del self._watched[id(buffer)]
-        if len(buffer) > IDLE_BYTES // 64:
-            idle = sum(size * len(buffers) for size, buffers in list(self._idle.items()))
-            if idle + len(buffer) > IDLE_BYTES:
-                return
-        self._idle[len(buffer)].append(buffer)
+    def _recycle(self, watch: weakref.ref[Floats]) -> None:
+        _, give_back = self._loans.pop(id(watch))
+        give_back()
