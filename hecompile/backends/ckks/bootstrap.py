@@ -15,13 +15,11 @@ from numpy.polynomial import chebyshev
 from scipy import sparse
 
 from hecompile.backends.ckks.costs import Rates
-from hecompile.backends.ckks.diagonals import Survey, survey
 from hecompile.backends.ckks.emit import Emitter, Value
 from hecompile.backends.ckks.ladder import Ladder, PrimePicker, Rung
-from hecompile.backends.ckks.layouts import Frame, Layout, contiguous
+from hecompile.backends.ckks.layouts import Frame, contiguous
 from hecompile.backends.ckks.maps import Map
 from hecompile.backends.ckks.operations import Operation, chebyshev_series, in_order
-from hecompile.backends.ckks.packing import Choice, schedule_terms
 from hecompile.backends.ckks.stages import assign_stages
 from hecompile.runtime.ckks import circuit as c
 from hecompile.runtime.ckks import noise
@@ -75,11 +73,6 @@ def _fourier_maps(slots: int) -> tuple[list[Map], list[Map]]:
     return forward, backward[::-1]
 
 
-@cache
-def _survey(weights: Map, layout: Layout) -> Survey:
-    return survey(weights, layout, layout)
-
-
 def _sine(x: Operation) -> Operation:
     """cos(2 pi _RANGE x), from an even polynomial for an eighth of the angle."""
     minus_one, channel = -np.ones(x.size), np.zeros(x.size, np.int64)
@@ -128,14 +121,7 @@ class Bootstrapper:
         def compute(
             operation: Operation, level: int, folds: tuple[int, ...] = (), conjugate: bool = False
         ) -> Operation:
-            limbs = self._whole.rungs[level + 1].limbs
-            surveys = [
-                _survey(w, layout) if isinstance(w, Map) else survey(w, layout, layout)
-                for _, w in operation.terms
-            ]
-            special = emitter.best_special(limbs)
-            schedule = schedule_terms(surveys, rates, limbs, special) if surveys else None
-            emitter.compute(operation, Choice(layout, 0, schedule), level, folds, conjugate)
+            emitter.compute_as(operation, layout, level, folds, conjugate)
             return operation
 
         x = Operation(INPUT, slots)

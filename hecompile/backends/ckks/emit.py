@@ -1,19 +1,20 @@
 """Operations, with their layouts and levels, to instructions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import log2
 
 import numpy as np
 
 from hecompile.backends.ckks import costs, integers
 from hecompile.backends.ckks.costs import Rates
-from hecompile.backends.ckks.diagonals import Schedule, best_schedule, plaintexts, survey
+from hecompile.backends.ckks.diagonals import Schedule, Survey, best_schedule, plaintexts, survey
 from hecompile.backends.ckks.ladder import Ladder
 from hecompile.backends.ckks.layouts import Layout
 from hecompile.backends.ckks.maps import Map
 from hecompile.backends.ckks.operations import Operation
-from hecompile.backends.ckks.packing import Choice
+from hecompile.backends.ckks.packing import Choice, schedule_terms
 from hecompile.backends.ckks.stages import Needs
 from hecompile.runtime.arrays import Floats
 from hecompile.runtime.ckks import circuit as c
@@ -21,6 +22,7 @@ from hecompile.runtime.ckks.ring import MAX_TERMS
 
 _SLACK_STEP = 6
 _SPECIAL_COUNTS = (1, 2, 3, 5, 8)  # few, so that layers can share their keys
+_kept_survey: Callable[..., Survey] = lru_cache(64)(survey)  # trial rings share Fourier maps
 
 
 @dataclass(frozen=True)
@@ -228,6 +230,26 @@ class Emitter:
             )
             self.instructions[index] = replace(self.instructions[index], bias=added)
         self.values[operation] = Value(index, level, layout)
+
+    def compute_as(
+        self,
+        operation: Operation,
+        layout: Layout,
+        level: int,
+        folds: tuple[int, ...] = (),
+        conjugate: bool = False,
+    ) -> None:
+        """For an operation that the search over layouts has not scheduled."""
+        limbs = self._ladder.rungs[level + 1].limbs
+        surveys = [
+            (_kept_survey if isinstance(weights, Map) else survey)(
+                weights, self.values[source].layout, layout
+            )
+            for source, weights in operation.terms
+        ]
+        special = self.best_special(limbs)
+        schedule = schedule_terms(surveys, self._rates, limbs, special) if surveys else None
+        self.compute(operation, Choice(layout, 0, schedule), level, folds, conjugate)
 
     def block(self, outputs: Mapping[str, Operation]) -> c.Block:
         indices = {name: self.linear(self.values[o].index) for name, o in outputs.items()}

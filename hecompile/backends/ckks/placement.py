@@ -7,25 +7,27 @@ import networkx as nx
 import numpy as np
 
 from hecompile.backends.ckks.operations import Operation
-from hecompile.backends.ckks.packing import Choice
 from hecompile.backends.ckks.stages import Stage
+from hecompile.runtime.arrays import Indices
+
+_LONGEST_RUN = (
+    20  # of stages; a value that waits longer is refreshed only for the run that reads it
+)
 
 
-def crossing(stages: Mapping[Operation, int], choices: Mapping[Operation, Choice]) -> list[int]:
-    """The ciphertexts, on every branch, that a cut after each stage would have to refresh."""
-    last: dict[Operation, int] = {}
-    for operation, stage in stages.items():
+def crossing(stages: Mapping[Operation, int], amounts: Mapping[Operation, int]) -> Indices:
+    """How much, on every branch, a cut after each stage would have to refresh."""
+    counts, counted = np.zeros(max(stages.values()) + 1, np.int64), dict(stages)
+    for operation, stage in sorted(stages.items(), key=lambda item: item[1]):
         for source in operation.sources:
-            last[source] = max(last.get(source, 0), stage)
-    counts = np.zeros(max(stages.values()) + 1, np.int64)
-    for operation, end in last.items():
-        if operation.sources:  # an input arrives with all the levels there are
-            counts[stages[operation] : end] += choices[operation].layout.count
-    return [int(count) for count in counts]
+            if source.sources:  # an input arrives with all the levels there are
+                counts[max(counted[source], stage - _LONGEST_RUN) : stage] += amounts[source]
+                counted[source] = stage
+    return counts
 
 
 def place(
-    stages: Sequence[Stage], crossings: Sequence[int], limbs: Sequence[int], refresh: float
+    stages: Sequence[Stage], crossings: Indices, limbs: Sequence[int], refresh: float
 ) -> tuple[float, list[int]]:
     """The time, and each stage's level. `limbs` are each level's; `refresh` is one bootstrap.
 

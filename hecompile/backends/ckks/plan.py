@@ -1,7 +1,7 @@
 """One complete way to run a network, and the circuit and figures that follow from it."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from hecompile.backends.ckks import costs
 from hecompile.backends.ckks.bootstrap import Bootstrapper
+from hecompile.backends.ckks.bundles import refresh_together
 from hecompile.backends.ckks.costs import Price, Rates
 from hecompile.backends.ckks.emit import Emitter
 from hecompile.backends.ckks.ladder import Ladder
@@ -60,25 +61,44 @@ class Plan:
     levels: Sequence[int]
     """Of each stage."""
     bootstrapper: Bootstrapper | None = None
+    bundle_capacity: int = 0
+    """The features that values may share a bootstrap in, if they do."""
 
     @cached_property
     def sketch(self) -> Estimate:
         return self.build(sketch=True)
 
+    def _highest_reads(self, operations: Iterable[Operation]) -> dict[Operation, int]:
+        highest: dict[Operation, int] = {}
+        for operation in operations:
+            level = self.levels[self.stages[operation]] + 1
+            highest |= {source: max(highest.get(source, 0), level) for source in operation.sources}
+        return highest
+
+    def _runs(self) -> list[list[Operation]]:
+        """A bundle needs all its values at once, so what lies between two cuts goes together."""
+        if not self.bundle_capacity:
+            return [list(self.stages)]
+        cuts = np.cumsum(np.diff(self.levels, prepend=self.levels[0] + 1) >= 0)
+        runs: list[list[Operation]] = [[] for _ in range(cuts[-1] + 1)]
+        for operation, stage in self.stages.items():
+            runs[cuts[stage]].append(operation)
+        return runs
+
     def _emit(self, rates: Rates, sketch: bool) -> Emitter:
         top = len(self.ladder.rungs) - 1
         emitter = Emitter(self.ladder, rates, self.frame.stride, sketch, self.needs)
-        highest: dict[Operation, int] = {}
-        for operation, stage in self.stages.items():
-            for source in operation.sources:
-                highest[source] = max(highest.get(source, 0), self.levels[stage] + 1)
-        for operation, stage in self.stages.items():
-            choice = self.choices[operation]
-            if operation.sources:
-                emitter.compute(operation, choice, self.levels[stage])
-            else:
-                level = highest.get(operation, top) if self.bootstrapper else top
-                emitter.receive(operation, operation.node, choice.layout, level)
+        highest = self._highest_reads(self.stages)
+        for run in self._runs():
+            earlier = {o: n for o, n in self._highest_reads(run).items() if o in emitter.values}
+            refresh_together(emitter, earlier, self.bundle_capacity)
+            for operation in run:
+                choice = self.choices[operation]
+                if operation.sources:
+                    emitter.compute(operation, choice, self.levels[self.stages[operation]])
+                else:
+                    level = highest.get(operation, top) if self.bootstrapper else top
+                    emitter.receive(operation, operation.node, choice.layout, level)
         return emitter
 
     def _parameters(self, main: c.Block, blocks: list[c.Block]) -> c.Parameters:
@@ -137,7 +157,7 @@ class Plan:
         keys = sum(
             rates.key_bytes(key.limbs, key.key.special, key.key.slack) for key in parameters.keys
         )
-        # Whole stacks of a full batch are too large for the pool of idle buffers to keep.
+        # Whole stacks of a full batch are too large for the pool to keep their pages.
         idle = IDLE_BYTES // 8 if self.frame.features == 1 else IDLE_BYTES
         working = whole.scratch_bytes + min(whole.scratch_bytes // 2, idle)
         weights = whole.weight_bytes + one.weight_bytes

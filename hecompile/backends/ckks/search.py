@@ -6,6 +6,8 @@ from functools import cache
 from itertools import islice
 from math import ceil, inf
 
+import numpy as np
+
 from hecompile.backends.ckks import bootstrap, costs, ladder, placement
 from hecompile.backends.ckks.costs import Rates
 from hecompile.backends.ckks.layouts import Frame, round_up
@@ -15,6 +17,7 @@ from hecompile.backends.ckks.plan import Brief, Plan
 from hecompile.backends.ckks.sensitivity import Gain
 from hecompile.backends.ckks.stages import Needs, assign_stages, measure_needs
 from hecompile.backends.ckks.translate import Network
+from hecompile.runtime.arrays import Indices
 from hecompile.runtime.ckks.modular import MAX_PRIME_BITS
 from hecompile.runtime.ckks.ring import MAX_MODULUS_BITS, SPARSE_DEGREE, Ring
 
@@ -72,26 +75,39 @@ class Search:
                     self._brief, self._network, frame, choices, self._stages, needs, found, levels
                 )
 
+    def _refreshes(self, frame: Frame) -> Iterator[tuple[int, Indices, bool]]:
+        """The features that a bootstrap holds, how many each cut takes, and whether in bundles."""
+        layouts = {o: choice.layout for o, choice in self._layouts(frame, True).items()}
+        widest = max(layout.period for operation, layout in layouts.items() if operation.sources)
+        alone = placement.crossing(self._stages, {o: each.count for o, each in layouts.items()})
+        yield widest, alone, False
+        widths = {o: layout.count * layout.period for o, layout in layouts.items()}
+        crossing = placement.crossing(self._stages, widths)
+        capacity = min(round_up(max(widest, int(np.median(crossing)))), frame.features)
+        bundled = -(-crossing // capacity)
+        if 2 * bundled.sum() <= alone.sum():
+            yield capacity, bundled, True
+
     def bootstrapped(self, frame: Frame, limit: int, margin: float) -> Iterator[Plan]:
         needs, choices = self._needs(frame, True, margin), self._layouts(frame, True)
+        shared = (self._brief, self._network, frame, choices, self._stages, needs)
         degree = 2 * frame.slots
         floors = [(stage.rescaled_floor, *stage.weights.values()) for stage in needs.stages]
         bits = min(max(30, *(max(sizes) for sizes in floors)), bootstrap.PRIME_BITS - 5)
-        crossings = placement.crossing(self._stages, choices)
-        periods = [choice.layout.period for o, choice in choices.items() if o.sources]
-        slots = bootstrap.slots_for(max(periods) * frame.rows)
-        found = []
-        for count in range(1, self._depth):
-            refresher = bootstrap.Bootstrapper(degree, slots, count, bits, limit)
-            if len(refresher.ring.special) < _FEWEST_SPECIAL:
-                break
-            rates = Rates(refresher.ring)
-            one = costs.price_block(rates, refresher.emit(rates, sketch=True).block, degree)[0]
-            limbs = [rung.limbs for rung in refresher.ladder.rungs]
-            found.append((*placement.place(needs.stages, crossings, limbs, one.seconds), refresher))
-        for _, levels, refresher in sorted(found, key=lambda option: option[0])[:3]:
-            shared = (self._brief, self._network, frame, choices, self._stages, needs)
-            yield Plan(*shared, refresher.ladder, levels, refresher)
+        for capacity, crossings, in_bundles in self._refreshes(frame):
+            slots, found = bootstrap.slots_for(capacity * frame.rows), []
+            for count in range(1 + 2 * in_bundles, self._depth):
+                refresher = bootstrap.Bootstrapper(degree, slots, count, bits, limit)
+                if len(refresher.ring.special) < _FEWEST_SPECIAL:
+                    break
+                rates = Rates(refresher.ring)
+                one = costs.price_block(rates, refresher.emit(rates, sketch=True).block, degree)[0]
+                limbs = [rung.limbs for rung in refresher.ladder.rungs]
+                usable = limbs[1:-1] if in_bundles else limbs
+                seconds, levels = placement.place(needs.stages, crossings, usable, one.seconds)
+                found.append((seconds, [level + in_bundles for level in levels], refresher))
+            for _, levels, refresher in sorted(found, key=lambda option: option[0])[:3]:
+                yield Plan(*shared, refresher.ladder, levels, refresher, capacity * in_bundles)
 
     def _fits(self, plan: Plan) -> bool:
         return plan.sketch.least_memory_bytes <= self._brief.memory_bytes

@@ -21,6 +21,7 @@ from hecompile.runtime.records import restore
 from tests.support.ckks import refresh_only, run_encrypted, target_for
 
 DEGREE, LIMIT = 1024, 1300
+SERIES = np.polynomial.chebyshev.chebinterpolate(lambda x: np.tanh(2 * x) / 4, 7)[None]
 
 
 @pytest.mark.parametrize("slots", [DEGREE // 2, 64, 16])
@@ -51,13 +52,18 @@ def test_placement_cuts_where_few_values_cross():
     assert levels == [3, 2, 1, 0, 2, 1, 0, 2, 1, 0]
 
 
+def require_right(graph, circuit, inputs):
+    expected = evaluate(graph, inputs)["y"]
+    for run in (simulate, run_encrypted):
+        assert np.abs(run(circuit, inputs)["y"] - expected).max() < 1e-3 * np.abs(expected).max()
+
+
 def residual_network(blocks, size=24):
     rng, nodes, name = np.random.default_rng(0), {"x": Input(shape=(size,))}, "x"
-    series = np.polynomial.chebyshev.chebinterpolate(lambda x: np.tanh(2 * x) / 4, 7)[None]
     for i in range(blocks):
         weight = Dense(rng.normal(size=(size, size)) / size)
         nodes[f"l{i}"] = Linear(name, (weight,), np.zeros(size), shape=(size,))
-        nodes[f"p{i}"] = Polynomial(f"l{i}", series, np.zeros(size, int), shape=(size,))
+        nodes[f"p{i}"] = Polynomial(f"l{i}", SERIES, np.zeros(size, int), shape=(size,))
         nodes[f"a{i}"], name = Add(f"p{i}", name, shape=(size,)), f"a{i}"
     return Graph(nodes, {"y": name})
 
@@ -69,13 +75,41 @@ def test_a_deep_residual_network(rows, in_runs):
     plans = search.bootstrapped(Frame(DEGREE // 2, rows, in_runs), 1100, 1.0)
     estimate = min(plans, key=search.rank).build(sketch=False)
     assert estimate.figures.parameters["bootstraps"] >= 1
-    inputs = {"x": samples["x"][:2]}
-    expected = evaluate(graph, inputs)["y"]
-    for run in (simulate, run_encrypted):
-        assert (
-            np.abs(run(estimate.circuit, inputs)["y"] - expected).max()
-            < 1e-3 * np.abs(expected).max()
-        )
+    require_right(graph, estimate.circuit, {"x": samples["x"][:2]})
+
+
+def parallel_chains(sizes, blocks):
+    """Residual networks of different widths on one input, summed at the end."""
+    rng, nodes, total = np.random.default_rng(2), {"x": Input(shape=(8,))}, None
+
+    def dense(name, source, size):
+        weight = Dense(rng.normal(size=(size, nodes[source].size)) / nodes[source].size)
+        nodes[name] = Linear(source, (weight,), np.zeros(size), shape=(size,))
+        return name
+
+    for size in sizes:
+        name = dense(f"in{size}", "x", size)
+        for i in range(blocks):
+            inner = dense(f"l{size}.{i}", name, size)
+            nodes[f"p{inner}"] = Polynomial(inner, SERIES, np.zeros(size, int), shape=(size,))
+            nodes[f"a{inner}"], name = Add(f"p{inner}", name, shape=(size,)), f"a{inner}"
+        name = dense(f"out{size}", name, 4)
+        if total:
+            nodes[f"sum{size}"], name = Add(total, name, shape=(4,)), f"sum{size}"
+        total = name
+    return Graph(nodes, {"y": total})
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_narrow_values_share_a_bootstrap(rows):
+    graph = parallel_chains((3, 8, 13, 16), 4)
+    samples = {"x": np.random.default_rng(1).uniform(-1, 1, (64, 8))}
+    (search,) = searches(Study(graph, target_for(samples, batch_size=rows)))
+    plans = list(search.bootstrapped(Frame(DEGREE // 2, rows), 1100, 1.0))
+    best = min(plans, key=search.rank)
+    alone = min(p.sketch.figures.parameters["bootstraps"] for p in plans if not p.bundle_capacity)
+    assert 1 <= best.sketch.figures.parameters["bootstraps"] <= alone / 2
+    require_right(graph, best.build(sketch=False).circuit, {"x": samples["x"][: min(rows, 3)]})
 
 
 @pytest.mark.parametrize(("blocks", "is_bootstrapped"), [(3, False), (20, True)])
