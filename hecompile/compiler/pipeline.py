@@ -10,7 +10,7 @@ from hecompile.compiler.grid import start
 from hecompile.compiler.job import Job
 from hecompile.compiler.lowering import lower_to_ckks, lower_to_tfhe
 from hecompile.compiler.options import Options
-from hecompile.compiler.sample import Calibration, row_shapes
+from hecompile.compiler.sample import Calibration, row_shapes, with_column_names
 from hecompile.compiler.steps import approximate, fuse, hand_to_client, round_weights
 from hecompile.errors import AccuracyError, Error, ModelError
 from hecompile.frontend import import_model
@@ -77,7 +77,8 @@ def compile(
     operators = {layer.name: layer.operator for layer in imported.layers}
     html = page(report, imported.graph, operators, job.graph, job.fits)
     halves = (lowered.backend, lowered.client, lowered.server)
-    return Program.build(job.imported.interface, job.sample.ranges, *halves, report, html)
+    interface = with_column_names(job.imported.interface, calibration)
+    return Program.build(interface, job.sample.ranges, *halves, report, html)
 
 
 def _run(job: Job, backend: str) -> Job:

@@ -1,7 +1,8 @@
 """The rows that a compilation rests on: some to fit to, and the others to judge by."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from os import PathLike
 
 import numpy as np
@@ -17,7 +18,9 @@ from hecompile.passes.ranges import Interval
 from hecompile.passes.rewrite import elements, take
 from hecompile.runtime import readers
 from hecompile.runtime.arrays import Arrays, Values
+from hecompile.runtime.columns import frame_header
 from hecompile.runtime.rows import Range, Rows, arrange, check, count
+from hecompile.runtime.steps import Interface
 
 Calibration = Rows | str | PathLike[str]
 
@@ -70,6 +73,22 @@ def row_shapes(calibration: Calibration | None) -> dict[str, tuple[int, ...]]:
         return {name: np.shape(rows)[1:] for name, rows in named.items()}
     except ValueError as error:
         raise InputError("the calibration rows differ in length; pad them to one") from error
+
+
+def with_column_names(interface: Interface, calibration: Calibration | None) -> Interface:
+    """ONNX does not name an input's columns, so later tables are matched to the calibration's."""
+    inputs = interface.inputs
+    if isinstance(calibration, str | PathLike):
+        names = readers.header(calibration, inputs)
+    else:
+        frames = calibration if isinstance(calibration, Mapping) else {inputs[0].name: calibration}
+        names = [name for spec in inputs for name in frame_header(frames.get(spec.name))]
+    sizes = [spec.size for spec in inputs]
+    if max(sizes) == 1 or not sum(sizes) == len(names) == len(set(filter(None, names))):
+        return interface
+    remaining = iter(names)
+    named = (replace(spec, columns=tuple(islice(remaining, spec.size))) for spec in inputs)
+    return replace(interface, inputs=tuple(named))
 
 
 def _read(calibration: Calibration, imported: Imported) -> Arrays:

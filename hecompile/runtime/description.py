@@ -68,6 +68,7 @@ def _program_facts(half: Half) -> dict[str, Any]:
             "shape": list(spec.shape),
             "dtype": spec.dtype,
             "range": [_finite(ranges[spec.name].low.min()), _finite(ranges[spec.name].high.max())],
+            **({"columns": list(spec.columns)} if spec.columns else {}),
         }
         for spec in interface.inputs
     ]

@@ -24,7 +24,7 @@ from hecompile.runtime import disk
 from hecompile.runtime.arrays import Arrays
 from hecompile.runtime.disk import PathLike
 from hecompile.runtime.rows import arrange, slabs
-from hecompile.runtime.spreadsheet import read_table, table_width
+from hecompile.runtime.spreadsheet import read_table, table_header, table_width
 from hecompile.runtime.steps import ModelInput
 
 _TABLES = (".csv", ".tsv", ".txt")
@@ -91,6 +91,11 @@ def row_shapes(path: PathLike) -> dict[str, tuple[int, ...]]:
                     if entry.filename.endswith(".npy")
                 }
         return {"": (table_width(file),)} if suffix in _TABLES else {}
+
+
+def header(path: PathLike, inputs: Sequence[ModelInput]) -> list[str]:
+    """The name of each element of a row, where the file has them."""
+    return table_header(Path(path), inputs) if Path(path).suffix.lower() in _TABLES else []
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from hecompile.errors import InputError
 from hecompile.runtime import disk
 from hecompile.runtime.arrays import Arrays, Floats
+from hecompile.runtime.columns import find_columns, frame_header
 from hecompile.runtime.steps import ModelInput
 
 Rows = ArrayLike | Mapping[str, ArrayLike]
@@ -51,6 +52,9 @@ def arrange(
 
 
 def _shaped(rows: ArrayLike, spec: ModelInput) -> NDArray[Any]:
+    if places := find_columns(frame_header(rows), spec.columns):
+        frame: Any = rows
+        rows = frame[[frame.columns[place] for place in places]]
     try:
         array = np.asarray(rows)
         if array.dtype == object:

@@ -13,6 +13,7 @@ import numpy as np
 from hecompile.errors import InputError
 from hecompile.runtime import disk
 from hecompile.runtime.arrays import Arrays
+from hecompile.runtime.columns import find_columns, folded
 from hecompile.runtime.steps import ModelInput
 
 _OPENING_LINES = 100
@@ -36,10 +37,8 @@ class _Line(NamedTuple):
 def read_table(path: Path, inputs: Sequence[ModelInput], partial: bool) -> Arrays:
     """Flat rows by input name: from the columns of that name if there are such, else in order."""
     with _opened(path) as file:
-        delimiter = _delimiter(file, sum(spec.size for spec in inputs))
-        opening = list(islice(_lines(file, delimiter), _OPENING_LINES))
-        header, skipped = _header(opening, {_folded(spec.name) for spec in inputs})
-        inputs, columns, extent = _columns(header, opening[skipped], inputs, partial)
+        delimiter, header, skipped, first = _survey(file, inputs)
+        inputs, columns, extent = _columns(header, first, inputs, partial)
 
         def body() -> Iterator[_Line]:
             for line in islice(_lines(file, delimiter), skipped, None):
@@ -60,9 +59,25 @@ def read_table(path: Path, inputs: Sequence[ModelInput], partial: bool) -> Array
 def table_width(path: Path) -> int:
     """How many values a row has, where no model says so."""
     with _opened(path) as file:
-        opening = list(islice(_lines(file, _delimiter(file, width=0)), _OPENING_LINES))
-    header, skipped = _header(opening, set())
-    return sum(map(bool, header)) or _extent(opening[skipped].cells)
+        _, header, _, first = _survey(file, ())
+    return sum(map(bool, header)) or _extent(first.cells)
+
+
+def table_header(path: Path, inputs: Sequence[ModelInput]) -> list[str]:
+    """The folded names of the columns that `read_table` takes, if they have any."""
+    with _opened(path) as file:
+        _, header, _, first = _survey(file, inputs)
+    _, columns, _ = _columns(header, first, inputs, partial=False)
+    is_named = any(name and not name.isdigit() for name in header)  # pandas counts 0, 1, ...
+    return [header[column] for column in columns] if is_named else []
+
+
+def _survey(file: IO[str], inputs: Sequence[ModelInput]) -> tuple[str, list[str], int, _Line]:
+    """The delimiter, the header, how many lines come before the first row, and that row."""
+    delimiter = _delimiter(file, sum(spec.size for spec in inputs))
+    opening = list(islice(_lines(file, delimiter), _OPENING_LINES))
+    header, skipped = _header(opening, {folded(spec.name) for spec in inputs})
+    return delimiter, header, skipped, opening[skipped]
 
 
 @contextmanager
@@ -124,7 +139,7 @@ def _header(opening: Sequence[_Line], names: set[str]) -> tuple[list[str], int]:
         if filled and texts == len(filled) and not may_be_row:
             skipped = position + 1
             if _extent(line.cells) >= widest and names.isdisjoint(header):
-                header = list(map(_folded, line.cells))
+                header = list(map(folded, line.cells))
         elif not header and _counts_columns(line, opening[position + 1 :]):
             header, skipped = line.cells, position + 1
         elif header or not texts:
@@ -132,11 +147,6 @@ def _header(opening: Sequence[_Line], names: set[str]) -> tuple[list[str], int]:
     if skipped >= len(opening):
         raise InputError("it holds no rows of numbers")
     return header, skipped
-
-
-def _folded(name: str) -> str:
-    """Exporters turn the spaces of a column's name into underscores."""
-    return re.sub(r"[\s_]", "_", name.strip().casefold())
 
 
 def _counts_columns(line: _Line, later: Sequence[_Line]) -> bool:
@@ -156,9 +166,11 @@ def _columns(
     header: list[str], first: _Line, inputs: Sequence[ModelInput], partial: bool
 ) -> tuple[Sequence[ModelInput], list[int], int]:
     """The inputs that the table holds, their columns, and how many columns a line has."""
-    by_name = [spec for spec in inputs if spec.size == 1 and header.count(_folded(spec.name)) == 1]
+    by_name = [spec for spec in inputs if spec.size == 1 and header.count(folded(spec.name)) == 1]
     if len(by_name) == len(inputs) or (partial and by_name):
-        return by_name, [header.index(_folded(spec.name)) for spec in by_name], _extent(header)
+        return by_name, [header.index(folded(spec.name)) for spec in by_name], _extent(header)
+    if places := find_columns(header, [name for spec in inputs for name in spec.columns]):
+        return inputs, places, _extent(header)
     if by_name:
         absent = [spec.name for spec in inputs if spec not in by_name]
         raise InputError(f"its header names some of the model's inputs, but not {absent}")

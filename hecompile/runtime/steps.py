@@ -29,6 +29,8 @@ class ModelInput:
     """The least and the greatest id, where the model looks every element up in a table."""
     missing: bool = False
     """Whether NaN may stand for a missing value."""
+    columns: tuple[str, ...] = ()
+    """The folded name of each element, if the calibration rows had a header."""
 
     @property
     def size(self) -> int:
