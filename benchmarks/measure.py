@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from llvmlite.binding import get_host_cpu_name
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/performance.md"
@@ -89,6 +90,7 @@ def publish(section, rows):
     """Print a table, and put it between the section's markers on the page."""
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(figure, row.values()) for row in rows)]
     table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    table += f"\nProcessor, as LLVM names it: `{get_host_cpu_name()}`.\n"
     print(f"\n{section}\n{table}", flush=True)
     pattern = rf"(?s)(<!-- {section} -->\n).*?(<!-- end -->)"
     PAGE.write_text(re.sub(pattern, lambda m: f"{m[1]}\n{table}\n{m[2]}", PAGE.read_text()))

@@ -28,6 +28,8 @@ _UNPACK = 3.0e-9
 _SAMPLE = 110e-9  # SEAL draws one error term
 _LAUNCH = 8e-6
 
+TYPICAL_SHARE = 0.75
+"""Of these times, for the report. Cores with AVX-512 take about half, so this is near both."""
 BASE_BYTES = 200_000_000
 """The interpreter, libraries and kernels."""
 
