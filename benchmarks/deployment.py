@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 
 import hecompile
-from benchmarks.measure import HECOMPILE, serving, timed
+from benchmarks.measure import HECOMPILE, best_of, serving, timed
 from hecompile.frontend import import_model
 from hecompile.runtime.progress import listening
 
@@ -134,7 +134,7 @@ def cluster(bench):
             server = bench.program.server(client.evaluation_key, cluster=dask.scheduler_address)
             with ThreadPoolExecutor(4) as pool:
                 list(pool.map(server.run, [first] * 2 * workers))
-            figures[f"seconds_on_{workers}"] = seconds(server.run, request)
+            figures[f"seconds_on_{workers}"] = best_of(3, server.run, request)[1]
 
         victim = min(control.run(os.getpid).values())
 
