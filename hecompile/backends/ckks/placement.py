@@ -10,9 +10,8 @@ from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.stages import Stage
 from hecompile.runtime.arrays import Indices
 
-_LONGEST_RUN = (
-    20  # of stages; a value that waits longer is refreshed only for the run that reads it
-)
+_LONGEST_RUN = 20
+"""Of stages. A value that waits longer is refreshed only for the run that reads it."""
 
 
 def crossing(stages: Mapping[Operation, int], amounts: Mapping[Operation, int]) -> Indices:
