@@ -76,7 +76,8 @@ def _survey(file: IO[str], inputs: Sequence[ModelInput]) -> tuple[str, list[str]
     """The delimiter, the header, how many lines come before the first row, and that row."""
     delimiter = _delimiter(file, sum(spec.size for spec in inputs))
     opening = list(islice(_lines(file, delimiter), _OPENING_LINES))
-    header, skipped = _header(opening, {folded(spec.name) for spec in inputs})
+    names = {name for spec in inputs for name in (folded(spec.name), *spec.columns)}
+    header, skipped = _header(opening, names)
     return delimiter, header, skipped, opening[skipped]
 
 

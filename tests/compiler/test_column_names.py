@@ -41,6 +41,7 @@ def program(request, tmp_path_factory):
     [
         "bmi,age,blood sugar\n3,1,2",
         "Visits\n\npatient;BMI;Blood_Sugar;AGE;label\nAda;3;2;1;0",
+        "bmi,age,blood sugar\nkg/m2,years,mmol\n3,1,2",
         "years,blood sugar,bmi\n1,2,3",
         "a,b,c\n1,2,3",
         "1,2,3",
