@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate, groupby
 
 import numpy as np
-from scipy import sparse
 
 from hecompile.backends.ckks.emit import Emitter
 from hecompile.backends.ckks.layouts import Layout, round_up
-from hecompile.backends.ckks.maps import Map
+from hecompile.backends.ckks.maps import Weights, combine
 from hecompile.backends.ckks.operations import Operation
-from hecompile.ir.factors import Matrix
+from hecompile.ir.factors import Gather
+from hecompile.runtime.arrays import Indices
 
 
 def _groups(layouts: Mapping[Operation, Layout], capacity: int) -> Iterator[list[Operation]]:
@@ -32,8 +32,8 @@ def _joined(layouts: list[Layout]) -> Layout:
     return Layout(position, round_up(end), 0 * position)
 
 
-def _map(matrix: Matrix) -> Map:
-    return Map(sparse.csr_array(matrix), np.zeros(matrix.shape[0], np.int64))
+def _selecting(indices: Indices, size: int) -> Weights:
+    return combine([Gather.select(indices, size)], with_taps=False)
 
 
 def refresh_together(emitter: Emitter, wanted: Mapping[Operation, int], capacity: int) -> None:
@@ -49,15 +49,16 @@ def refresh_together(emitter: Emitter, wanted: Mapping[Operation, int], capacity
     for group in _groups(layouts, capacity):
         if len(group) == 1:
             continue
-        *starts, size = accumulate((operation.size for operation in group), initial=0)
-        picks = {
-            operation: sparse.eye_array(operation.size, size, k=start, format="csr")
-            for operation, start in zip(group, starts, strict=True)
-        }
-        terms = tuple((o, _map(pick.T)) for o, pick in picks.items())
-        bundle = Operation(group[0].node, size, (), terms)
+        owners = np.repeat(np.arange(len(group)), [operation.size for operation in group])
+        elements = np.concatenate([np.arange(operation.size) for operation in group])
+        terms = tuple(
+            (operation, _selecting(np.where(owners == index, elements, -1), operation.size))
+            for index, operation in enumerate(group)
+        )
+        bundle = Operation(group[0].node, len(owners), (), terms)
         emitter.compute_as(bundle, _joined([layouts[operation] for operation in group]), 0)
-        for operation, pick in picks.items():
-            part = Operation(operation.node, operation.size, (), ((bundle, _map(pick)),))
+        for index, operation in enumerate(group):
+            own = _selecting(np.flatnonzero(owners == index), bundle.size)
+            part = Operation(operation.node, operation.size, (), ((bundle, own),))
             emitter.compute_as(part, layouts[operation], wanted[operation])
             emitter.values[operation] = emitter.values[part]

@@ -90,8 +90,9 @@ class Plan:
         emitter = Emitter(self.ladder, rates, self.frame.stride, sketch, self.needs)
         highest = self._highest_reads(self.stages)
         for run in self._runs():
-            earlier = {o: n for o, n in self._highest_reads(run).items() if o in emitter.values}
-            refresh_together(emitter, earlier, self.bundle_capacity)
+            if self.bundle_capacity:
+                earlier = {o: n for o, n in self._highest_reads(run).items() if o in emitter.values}
+                refresh_together(emitter, earlier, self.bundle_capacity)
             for operation in run:
                 choice = self.choices[operation]
                 if operation.sources:

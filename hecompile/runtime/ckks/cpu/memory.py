@@ -69,7 +69,6 @@ class Pool:
     def __init__(self) -> None:
         self._idle: defaultdict[int, list[memoryview]] = defaultdict(list)
         self._slab, self._lock, self._arena = memoryview(b""), threading.Lock(), _Arena()
-        self._loans: dict[int, tuple[weakref.ref[Floats], Callable[[], object]]] = {}
 
     def _allocate(self, size: int) -> memoryview:
         """Numpy asks for huge pages only for large arrays, so small ones are cut from a slab."""
@@ -102,10 +101,5 @@ class Pool:
         buffer, give_back = self._lend(size)
         # Views keep alive the first array that was made over a buffer.
         owner = np.frombuffer(buffer, np.float64)
-        watch = weakref.ref(owner, self._recycle)
-        self._loans[id(watch)] = watch, give_back
+        weakref.finalize(owner, give_back).atexit = False
         return np.ndarray(shape, np.float64, owner, 0, strides)
-
-    def _recycle(self, watch: weakref.ref[Floats]) -> None:
-        _, give_back = self._loans.pop(id(watch))
-        give_back()
