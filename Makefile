@@ -20,7 +20,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 test-gpu: $(VENV)/.gpu
-	$(BIN)/pytest tests/runtime/ckks/cuda -m gpu
+	$(BIN)/pytest tests/crypto/cuda -m gpu
 	$(BIN)/python benchmarks/gpu.py
 
 bench: $(VENV)/.dev

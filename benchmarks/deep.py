@@ -13,9 +13,9 @@ import hecompile
 from benchmarks.families import compile_by_command
 from benchmarks.measure import best_of, process, publish, timed
 from benchmarks.models import SHARED, Case, pixels
-from hecompile.backends.ckks.bootstrap import failure_probability
-from hecompile.runtime.ckks import scheme
-from hecompile.runtime.ckks.ring import MAX_MODULUS_BITS, SPARSE_DEGREE
+from hecompile.backends.ckks.bootstrap.procedure import failure_probability
+from hecompile.crypto.ring.ring import MAX_MODULUS_BITS, SPARSE_DEGREE
+from hecompile.runtime.schemes import ckks as scheme
 from tests.support.ckks import refresh_only
 
 ENCRYPTED_ROWS = {"ace_resnet20_cifar10": 5, "gapsdk_gru": 1, "marabou_tf_self_attention": 2}

@@ -20,8 +20,8 @@ import psutil
 
 import hecompile
 from benchmarks.measure import HECOMPILE, best_of, serving, timed
+from hecompile.common.progress import listening
 from hecompile.frontend import import_model
-from hecompile.runtime.progress import listening
 
 EXAMPLE = Path(__file__).parents[1] / "examples/cryptonets"
 

@@ -18,7 +18,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 import hecompile
-from hecompile.runtime.ckks.cuda.detect import find_cuda
+from hecompile.crypto.ring.cuda.detect import find_cuda
 from hecompile.runtime.server import available_cores
 
 WARM_UPS = 3  # the third run of a small request records its graph

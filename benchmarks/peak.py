@@ -6,7 +6,7 @@ from threadpoolctl import threadpool_limits
 import hecompile
 from benchmarks.measure import best_of, publish
 from benchmarks.models import SHARED, cryptonets, reference
-from hecompile.runtime.ckks.circuit import MatrixProduct
+from hecompile.circuits.ckks.instructions import MatrixProduct
 
 SIZE = 2000
 

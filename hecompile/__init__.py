@@ -23,11 +23,11 @@ _HOMES = {
     "Report": "runtime.report",
     "Client": "runtime.client",
     "Server": "runtime.server",
-    "EvaluationKey": "runtime.parcels",
-    "PublicKey": "runtime.parcels",
-    "Request": "runtime.parcels",
-    "Response": "runtime.parcels",
-    "SecretKey": "runtime.parcels",
+    "EvaluationKey": "runtime.formats.key_and_ciphertext_files",
+    "PublicKey": "runtime.formats.key_and_ciphertext_files",
+    "Request": "runtime.formats.key_and_ciphertext_files",
+    "Response": "runtime.formats.key_and_ciphertext_files",
+    "SecretKey": "runtime.formats.key_and_ciphertext_files",
     "Service": "runtime.http.service",
     "serve": "runtime.http.service",
     "Connection": "runtime.http.connection",
@@ -37,11 +37,17 @@ _HOMES = {
 if TYPE_CHECKING:
     from hecompile.compiler import compile
     from hecompile.runtime.client import Client
+    from hecompile.runtime.formats.key_and_ciphertext_files import (
+        EvaluationKey,
+        PublicKey,
+        Request,
+        Response,
+        SecretKey,
+    )
     from hecompile.runtime.http.connection import Connection as Connection
     from hecompile.runtime.http.connection import query as query
     from hecompile.runtime.http.service import Service as Service
     from hecompile.runtime.http.service import serve as serve
-    from hecompile.runtime.parcels import EvaluationKey, PublicKey, Request, Response, SecretKey
     from hecompile.runtime.program import Program, load
     from hecompile.runtime.report import Report
     from hecompile.runtime.server import Server

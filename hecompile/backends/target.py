@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from hecompile.runtime.arrays import Floats, Values
-from hecompile.runtime.records import Stored
+from hecompile.common.arrays import Floats, Values
+from hecompile.runtime.formats.records import Stored
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ import numpy as np
 
 from hecompile.cli.options import check_destination
 from hecompile.cli.terminal import say, showing_progress
-from hecompile.runtime import writers
-from hecompile.runtime.results import Results
-from hecompile.runtime.steps import Interface
-from hecompile.runtime.text import printable
+from hecompile.common.text import printable
+from hecompile.runtime.interface.results import Results
+from hecompile.runtime.interface.steps import Interface
+from hecompile.runtime.io import writers
 
 _MOST_ROWS_IN_A_TABLE = 1000
 _MOST_COLUMNS_IN_A_TABLE = 32

@@ -12,8 +12,8 @@ import typer
 import hecompile
 from hecompile.cli import options
 from hecompile.cli.terminal import showing_progress
+from hecompile.common.text import printable
 from hecompile.errors import FileError
-from hecompile.runtime.text import printable
 
 
 class Task(StrEnum):
@@ -130,8 +130,8 @@ def predict(
 ) -> None:
     """Make keys, encrypt, run and decrypt, all in one process."""
     from hecompile.cli.answers import deliver
-    from hecompile.runtime.readers import read_rows
-    from hecompile.runtime.results import Results
+    from hecompile.runtime.interface.results import Results
+    from hecompile.runtime.io.readers import read_rows
 
     program = hecompile.load(folder)
 

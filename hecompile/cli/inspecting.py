@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from hecompile.cli import options
-from hecompile.runtime.text import printable
+from hecompile.common.text import printable
 
 
 def inspect(
@@ -18,7 +18,7 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Check a file, and say what it is. No key material is shown."""
-    from hecompile.runtime.description import describe
+    from hecompile.runtime.formats.description import describe
 
     facts = describe(file)
     if as_json:

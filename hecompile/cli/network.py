@@ -80,8 +80,8 @@ def query(
 ) -> None:
     """Encrypt rows, have a server run them, and decrypt."""
     from hecompile.cli.answers import deliver
-    from hecompile.runtime.readers import read_rows
-    from hecompile.runtime.results import Results
+    from hecompile.runtime.interface.results import Results
+    from hecompile.runtime.io.readers import read_rows
 
     with showing_progress():
         connection = hecompile.Connection(

@@ -14,7 +14,7 @@ from hecompile.cli.terminal import say, showing_progress, size_text
 from hecompile.errors import OptionError
 
 if TYPE_CHECKING:
-    from hecompile.runtime.parcels import Message
+    from hecompile.runtime.formats.key_and_ciphertext_files import Message
 
 
 def keygen(
@@ -54,7 +54,7 @@ def encrypt(
     as_json: options.Json = False,
 ) -> None:
     """Encrypt rows into a request."""
-    from hecompile.runtime.readers import read_rows
+    from hecompile.runtime.io.readers import read_rows
 
     options.check_destination(output, inputs)
     with showing_progress():

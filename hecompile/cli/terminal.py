@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hecompile.runtime.progress import listening
-from hecompile.runtime.text import printable
+from hecompile.common.progress import listening
+from hecompile.common.text import printable
 
 _SECONDS_BETWEEN_LINES = 5
 

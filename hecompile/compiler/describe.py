@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from math import ceil
 
+from hecompile.analysis.accuracy import Accuracy
 from hecompile.compiler.input_ranges import is_only_compared
 from hecompile.compiler.job import Job, Result
 from hecompile.compiler.sample import HELD_OUT_SHARE
 from hecompile.ir.graph import Input
-from hecompile.passes.accuracy import Accuracy
 from hecompile.report.names import kind
 from hecompile.runtime.report import LayerReport, Report
 

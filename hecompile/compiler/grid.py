@@ -1,11 +1,12 @@
 """The start of a job: its rows, and for a tree ensemble the coarsest grid that will do."""
 
+from hecompile.compiler.calibration import Calibration
 from hecompile.compiler.job import Job
 from hecompile.compiler.options import Options
-from hecompile.compiler.sample import Calibration, draw_sample, made_up_sample
+from hecompile.compiler.sample import draw_sample, made_up_sample
 from hecompile.frontend import Imported
 from hecompile.frontend.trees import refinements
-from hecompile.passes.rewrite import take
+from hecompile.ir.rewrite import take
 
 _GRID_SHARE, _MADE_UP_SHARE = 0.5, 1.5
 """How much of the tolerance a grid may use. Made-up rows crowd its thresholds more."""

@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from hecompile.passes.channels import WIDE_INPUT
-from hecompile.runtime.arrays import Arrays, Floats
-from hecompile.runtime.rows import Range, slabs
-from hecompile.runtime.steps import Compare, Interface, Missing, ModelInput, OneHot
+from hecompile.analysis.channels import WIDE_INPUT
+from hecompile.common.arrays import Arrays, Floats
+from hecompile.runtime.interface.grid import Compare
+from hecompile.runtime.interface.head import Missing, OneHot
+from hecompile.runtime.interface.rows import Range, slabs
+from hecompile.runtime.interface.steps import Interface, ModelInput
 
 DEFAULT_RANGE = (-1.0, 1.0)
 

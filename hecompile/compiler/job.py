@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from hecompile.analysis.accuracy import SCORE_SLACK, Accuracy, Judge
 from hecompile.backends.target import Lowered
 from hecompile.compiler.options import Options
 from hecompile.compiler.sample import Sample
 from hecompile.errors import AccuracyError
 from hecompile.frontend import Imported
 from hecompile.ir.graph import Graph
-from hecompile.passes.accuracy import SCORE_SLACK, Accuracy, Judge
-from hecompile.passes.approximate import Fit
+from hecompile.passes.approximate.replace import Fit
 from hecompile.runtime.report import PassReport
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from hecompile.backends.target import Lowered, Target
+from hecompile.common.arrays import Values
+from hecompile.common.progress import announce
 from hecompile.compiler.job import Job, Result
 from hecompile.ir.interpreter import evaluate
-from hecompile.passes.rewrite import elements, take
-from hecompile.runtime.arrays import Values
-from hecompile.runtime.progress import announce
-from hecompile.runtime.scheme import scheme
+from hecompile.ir.rewrite import elements, take
+from hecompile.runtime.schemes.protocol import scheme
 
 _SIMULATED_ELEMENTS = 1 << 25
 _FEWEST_SIMULATED_ROWS = 64

@@ -3,10 +3,12 @@
 import numpy as np
 from scipy import ndimage
 
+from hecompile.common.arrays import Floats
 from hecompile.compiler.input_ranges import DEFAULT_RANGE, is_only_compared
-from hecompile.runtime.arrays import Floats
-from hecompile.runtime.rows import Range
-from hecompile.runtime.steps import Compare, Interface, ModelInput, OneHot
+from hecompile.runtime.interface.grid import Compare
+from hecompile.runtime.interface.head import OneHot
+from hecompile.runtime.interface.rows import Range
+from hecompile.runtime.interface.steps import Interface, ModelInput
 
 _GRID_OVERHANG = 0.1
 

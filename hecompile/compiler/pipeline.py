@@ -5,18 +5,18 @@ from os import PathLike
 
 import onnx
 
+from hecompile.common.progress import announce
+from hecompile.compiler.calibration import Calibration, row_shapes, with_column_names
 from hecompile.compiler.describe import describe
 from hecompile.compiler.grid import start
 from hecompile.compiler.job import Job
 from hecompile.compiler.lowering import lower_to_ckks, lower_to_tfhe
 from hecompile.compiler.options import Options
-from hecompile.compiler.sample import Calibration, row_shapes, with_column_names
 from hecompile.compiler.steps import approximate, fuse, hand_to_client, round_weights
 from hecompile.errors import AccuracyError, Error, ModelError
 from hecompile.frontend import import_model
 from hecompile.report.page import page
 from hecompile.runtime.program import Program
-from hecompile.runtime.progress import announce
 
 _STEPS: dict[str, tuple[Callable[[Job], Job], ...]] = {
     "ckks": (hand_to_client, fuse, approximate, round_weights, lower_to_ckks),

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
+from hecompile.analysis.accuracy import Accuracy
+from hecompile.analysis.depth import depth
+from hecompile.analysis.ranges import interval_bounds
+from hecompile.common.progress import announce
 from hecompile.compiler.job import Job
 from hecompile.ir.graph import Function, Graph, Linear, Maximum, Node, Polynomial
-from hecompile.passes.accuracy import Accuracy
-from hecompile.passes.approximate import Style
-from hecompile.passes.degrees import find_degrees
-from hecompile.passes.depth import depth
+from hecompile.passes.approximate.degrees import find_degrees
+from hecompile.passes.approximate.replace import Style
+from hecompile.passes.fitting.layerwise import rows_to_fit
 from hecompile.passes.fuse_linear import fuse_linear
-from hecompile.passes.layerwise import rows_to_fit
-from hecompile.passes.quantize import quantize
-from hecompile.passes.ranges import interval_bounds
-from hecompile.runtime.progress import announce
+from hecompile.passes.round_weights import quantize
 
 _THINNEST_MARGIN = 2
 _EXPONENTS = (2, 3, 4, 6, 8)

@@ -11,26 +11,19 @@ import onnx
 
 from hecompile.errors import ModelError
 from hecompile.frontend import operators  # noqa: F401  (fills the table of lowerings)
-from hecompile.frontend.batching import Batching, Shape, plain, readings
-from hecompile.frontend.circuit import Circuit
-from hecompile.frontend.elements import along, batch_axis, elements_of, ids_of, rows_of
-from hecompile.frontend.formula import Formula
-from hecompile.frontend.limits import MixesRows, Unsupported
-from hecompile.frontend.loading import OLDEST_OPSET, load, opsets
-from hecompile.frontend.lowering import UNKNOWN, Problem, Walk
-from hecompile.frontend.reference import Reference
-from hecompile.frontend.tensor import Tensor
+from hecompile.frontend.builder.elements import along, batch_axis, elements_of, ids_of, rows_of
+from hecompile.frontend.builder.formula import Formula
+from hecompile.frontend.builder.graph_builder import Circuit
+from hecompile.frontend.builder.limits import MixesRows, Unsupported
+from hecompile.frontend.builder.tensor import Tensor
+from hecompile.frontend.onnx.batching import Batching, Shape, plain, readings
+from hecompile.frontend.onnx.loading import OLDEST_OPSET, load, opsets
+from hecompile.frontend.onnx.reference import Reference
+from hecompile.frontend.onnx.walk import UNKNOWN, Problem, Walk
 from hecompile.ir.factors import Gather
 from hecompile.ir.graph import Function, Graph, Linear, Node
-from hecompile.runtime.steps import (
-    Copy,
-    HeadStep,
-    Interface,
-    Missing,
-    ModelInput,
-    ModelOutput,
-    OneHot,
-)
+from hecompile.runtime.interface.head import Copy, HeadStep, Missing, OneHot
+from hecompile.runtime.interface.steps import Interface, ModelInput, ModelOutput
 
 
 @dataclass(frozen=True)

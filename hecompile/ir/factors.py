@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from hecompile.runtime.arrays import Floats, Indices
+from hecompile.common.arrays import Floats, Indices
 
 Matrix = Any
 """A `scipy.sparse.csr_array` of float64, `[output_size, input_size]`."""

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import prod
 
+from hecompile.common.arrays import Floats, Indices
 from hecompile.ir.factors import Factor
-from hecompile.runtime.arrays import Floats, Indices
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

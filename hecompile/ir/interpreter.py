@@ -5,6 +5,7 @@ from typing import assert_never
 
 import numpy as np
 
+from hecompile.common.arrays import Floats, Values
 from hecompile.ir.graph import (
     Add,
     Function,
@@ -17,7 +18,6 @@ from hecompile.ir.graph import (
     Polynomial,
 )
 from hecompile.ir.series import clenshaw
-from hecompile.runtime.arrays import Floats, Values
 
 _BLOCK_ELEMENTS = 1 << 21
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from hecompile.runtime.arrays import Floats
+from hecompile.common.arrays import Floats
 
 _RUN = 512
 

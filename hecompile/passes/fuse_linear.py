@@ -13,11 +13,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from hecompile.analysis.depth import levels
+from hecompile.common.arrays import Floats
+from hecompile.ir.chains import apply_chain, as_scale, simplify, work
 from hecompile.ir.graph import Add, Graph, Linear, Multiply, Node, Polynomial
-from hecompile.passes.chains import apply_chain, as_scale, simplify, work
-from hecompile.passes.depth import levels
-from hecompile.passes.rewrite import fresh_name, merged_origin, with_sources
-from hecompile.runtime.arrays import Floats
+from hecompile.ir.rewrite import fresh_name, merged_origin, with_sources
 
 _MOST_VISITS = 200
 _SPARE_PRODUCTS = 4

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from hecompile.analysis.channels import by_channel, variants
+from hecompile.common.arrays import Floats
 from hecompile.ir.graph import Function, Graph, Maximum, Node
-from hecompile.passes.channels import by_channel, variants
-from hecompile.passes.rewrite import with_sources
-from hecompile.runtime.arrays import Floats
+from hecompile.ir.rewrite import with_sources
 
 _POSITIVE = np.geomspace(1e-4, 1e4, 500)
 _AXIS = np.concatenate([-_POSITIVE[::-1], _POSITIVE])

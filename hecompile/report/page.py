@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from hecompile.analysis.accuracy import SCORE_SLACK
+from hecompile.common.text import printable
 from hecompile.ir.graph import Graph, Node
-from hecompile.passes.accuracy import SCORE_SLACK
-from hecompile.passes.approximate import Fit
+from hecompile.passes.approximate.replace import Fit
 from hecompile.report import diagram, plot
 from hecompile.report.names import duration, facts, kind
 from hecompile.runtime.report import LayerReport, Report
-from hecompile.runtime.text import printable
 
 _MOST_ROWS = 120
 _MOST_PLOTS = 96

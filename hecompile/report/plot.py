@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hecompile.passes.approximate import Fit
-from hecompile.runtime.arrays import Floats
+from hecompile.common.arrays import Floats
+from hecompile.passes.approximate.replace import Fit
 
 WIDTH, HEIGHT = 280, 150
 _POINTS = 140

@@ -3,9 +3,9 @@
 from rich.table import Table
 from rich.text import Text
 
+from hecompile.common.text import printable
 from hecompile.report.names import facts
 from hecompile.runtime.report import Report
-from hecompile.runtime.text import printable
 
 
 def summary(report: Report) -> Table:

@@ -8,12 +8,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Self
 
+from hecompile.common import disk
+from hecompile.common.arrays import Arrays
+from hecompile.common.disk import PathLike
+from hecompile.common.progress import track
 from hecompile.errors import FileError, InputError
-from hecompile.runtime import disk
-from hecompile.runtime.arrays import Arrays
-from hecompile.runtime.disk import PathLike
-from hecompile.runtime.halves import ClientHalf
-from hecompile.runtime.parcels import (
+from hecompile.runtime.formats.key_and_ciphertext_files import (
     EvaluationKey,
     Header,
     Parcel,
@@ -23,10 +23,10 @@ from hecompile.runtime.parcels import (
     SecretKey,
     read_only,
 )
-from hecompile.runtime.progress import track
-from hecompile.runtime.results import Outputs, Results
-from hecompile.runtime.rows import Rows, arrange, check, count, slabs
-from hecompile.runtime.scheme import Encryptor, KeyHolder
+from hecompile.runtime.formats.program_files import ClientHalf
+from hecompile.runtime.interface.results import Outputs, Results
+from hecompile.runtime.interface.rows import Rows, arrange, check, count, slabs
+from hecompile.runtime.schemes.protocol import Encryptor, KeyHolder
 
 SECRET_KEY, EVALUATION_KEY, PUBLIC_KEY = "secret.key", "evaluation.key", "public.key"
 _KEY_BYTES_IN_MEMORY = 256 << 20

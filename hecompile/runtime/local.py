@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from hecompile.runtime.arrays import Arrays
-from hecompile.runtime.halves import ServerHalf
-from hecompile.runtime.parcels import EvaluationKey, Request, read_only
+from hecompile.common.arrays import Arrays
+from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey, Request, read_only
+from hecompile.runtime.formats.program_files import ServerHalf
 
 
 class Local:

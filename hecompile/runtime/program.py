@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from hecompile.common import disk
+from hecompile.common.disk import PathLike
+from hecompile.common.progress import track
 from hecompile.errors import FileError
-from hecompile.runtime import disk
 from hecompile.runtime.client import Client
-from hecompile.runtime.disk import PathLike
-from hecompile.runtime.halves import Contract, ServerHalf
-from hecompile.runtime.parcels import EvaluationKey, Parcel, destination
-from hecompile.runtime.progress import track
-from hecompile.runtime.records import Stored
+from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey, Parcel, destination
+from hecompile.runtime.formats.program_files import Contract, ServerHalf
+from hecompile.runtime.formats.records import Stored
+from hecompile.runtime.interface.results import Outputs, Results
+from hecompile.runtime.interface.rows import Range, Rows, arrange, check, count, slabs
+from hecompile.runtime.interface.steps import Interface
 from hecompile.runtime.report import Report
-from hecompile.runtime.results import Outputs, Results
-from hecompile.runtime.rows import Range, Rows, arrange, check, count, slabs
 from hecompile.runtime.server import Server, check_machine
-from hecompile.runtime.steps import Interface
 
 SERVER_FILE, CLIENT_FILE, REPORT_FILE = "server.hec", "client.hec", "report.html"
 

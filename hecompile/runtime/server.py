@@ -4,15 +4,15 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
+from hecompile.common.disk import PathLike
+from hecompile.common.progress import track
 from hecompile.errors import FileError, InputError, OptionError
-from hecompile.runtime.disk import PathLike
-from hecompile.runtime.halves import ServerHalf
+from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey, Request, Response
+from hecompile.runtime.formats.program_files import ServerHalf
 from hecompile.runtime.local import Local
-from hecompile.runtime.parcels import EvaluationKey, Request, Response
-from hecompile.runtime.progress import track
 
 if TYPE_CHECKING:
-    from hecompile.runtime.cluster import Cluster
+    from hecompile.runtime.cluster.dispatch import Cluster
 
 Requests = Request | PathLike | list[Request] | list[PathLike]
 """A request or its file; or a list of them that each hold other inputs of the same rows."""
@@ -54,7 +54,7 @@ class Server:
         if cluster is None:
             self._engine = Local(program, key, device, threads or available_cores())
         else:
-            from hecompile.runtime import cluster as dask
+            from hecompile.runtime.cluster import dispatch as dask
 
             self._engine = dask.Cluster(cluster, program, key, device, threads or 1)
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import hecompile
-from hecompile.runtime.readers import read_rows
+from hecompile.runtime.io.readers import read_rows
 
 MODEL = onnx.parser.parse_model(
     """

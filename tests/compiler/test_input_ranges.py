@@ -6,7 +6,8 @@ from sklearn import datasets
 
 from hecompile.compiler.input_ranges import accepted_range
 from hecompile.compiler.made_up import made_up_rows
-from hecompile.runtime.steps import Copy, Interface, ModelInput
+from hecompile.runtime.interface.head import Copy
+from hecompile.runtime.interface.steps import Interface, ModelInput
 
 MNIST = Path(__file__).parents[2] / "examples/cryptonets"
 

@@ -11,7 +11,7 @@ from onnx.helper import make_function, make_node, make_opsetid
 
 from hecompile.errors import Error, FileError, ModelError
 from hecompile.frontend import import_model
-from hecompile.frontend.table import operator_table
+from hecompile.frontend.operators.table import operator_table
 from tests.support.frontend import assert_close, checked, kinds, model, random_rows, run
 
 DENSE = "(float[N,4] x) => (float[N,3] y) { y = MatMul(x, w) }"

@@ -13,8 +13,8 @@ from onnx.numpy_helper import from_array, to_array
 
 from hecompile.errors import Error
 from hecompile.frontend import import_model
-from hecompile.frontend.definitions import EXPANDED
-from hecompile.frontend.registry import OPERATORS
+from hecompile.frontend.onnx.definitions import EXPANDED
+from hecompile.frontend.operators.registry import OPERATORS
 from tests.support.frontend import assert_close, run
 
 CLAIMED = sorted({name for _, name in OPERATORS} | EXPANDED)

@@ -8,8 +8,8 @@ from hecompile.frontend import import_model
 from hecompile.ir.factors import Convolution, Dense
 from hecompile.ir.graph import Function, Linear
 from hecompile.ir.interpreter import walk
-from hecompile.runtime.records import restore, store
-from hecompile.runtime.steps import Interface
+from hecompile.runtime.formats.records import restore, store
+from hecompile.runtime.interface.steps import Interface
 from tests.support.frontend import checked, kinds, model, random_rows
 
 NUMBERS = {"half": 0.5, "one": 1, "two": 2, "three": 3, "seven": 7, "learned": 0.7310586}

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy import special
 
+from hecompile.analysis.depth import depth
 from hecompile.ir.factors import Convolution
 from hecompile.ir.graph import Function, Graph, Input, Linear, Maximum, Polynomial
 from hecompile.ir.interpreter import evaluate
-from hecompile.passes.approximate import Style, approximate
-from hecompile.passes.depth import depth
+from hecompile.passes.approximate.replace import Style, approximate
 from hecompile.passes.fuse_linear import fuse_linear
 from tests.support.graphs import error_between, normal_rows, perceptron, relu, small_cnn
 

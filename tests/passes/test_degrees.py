@@ -4,10 +4,10 @@ from itertools import product
 import numpy as np
 import pytest
 
+from hecompile.analysis.depth import depth
 from hecompile.ir.graph import Graph
-from hecompile.passes.approximate import Style, approximate
-from hecompile.passes.degrees import DEGREES, find_degrees
-from hecompile.passes.depth import depth
+from hecompile.passes.approximate.degrees import DEGREES, find_degrees
+from hecompile.passes.approximate.replace import Style, approximate
 from hecompile.passes.fuse_linear import fuse_linear
 from tests.support.graphs import error_between, judge_of, normal_rows, perceptron, small_cnn
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from hecompile.analysis.depth import depth
+from hecompile.ir.chains import work
 from hecompile.ir.factors import Convolution, Dense, Gather
 from hecompile.ir.graph import Add, Graph, Input, Linear, Multiply
 from hecompile.ir.interpreter import evaluate
-from hecompile.passes.chains import work
-from hecompile.passes.depth import depth
 from hecompile.passes.fuse_linear import fuse_linear
 from tests.support.graphs import convolution, dense, linear, random_graph
 

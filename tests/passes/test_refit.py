@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hecompile.ir.interpreter import apply
-from hecompile.passes.refit import refit
+from hecompile.passes.fitting.refit import refit
 from tests.support.graphs import convolution, dense
 
 MAPS = {

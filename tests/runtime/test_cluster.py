@@ -8,9 +8,9 @@ import distributed
 import pytest
 
 import hecompile
-from hecompile.runtime import cluster as cluster_module
-from hecompile.runtime import on_worker
-from hecompile.runtime.progress import listening
+from hecompile.common.progress import listening
+from hecompile.runtime.cluster import dispatch as cluster_module
+from hecompile.runtime.cluster import worker as on_worker
 from tests.support import deployed
 from tests.support.deployed import assert_right
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import hecompile
 from hecompile import Client, FileError, InputError, Request, Response, Server
 from hecompile.runtime import client as client_module
-from hecompile.runtime.halves import ClientHalf, ServerHalf
+from hecompile.runtime.formats.program_files import ClientHalf, ServerHalf
 from tests.support import deployed
 from tests.support.deployed import assert_right, rows
 

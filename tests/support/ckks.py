@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from hecompile.backends.ckks.bootstrap import Bootstrapper
+from hecompile.backends.ckks.bootstrap.procedure import Bootstrapper
 from hecompile.backends.ckks.costs import Rates
-from hecompile.backends.ckks.ladder import PrimePicker
+from hecompile.backends.ckks.precision.modulus_chain import PrimePicker
 from hecompile.backends.target import Target
-from hecompile.runtime.ckks import circuit as c
-from hecompile.runtime.ckks import randomness
-from hecompile.runtime.ckks.cpu.device import CpuDevice
-from hecompile.runtime.ckks.evaluator import Evaluator
-from hecompile.runtime.ckks.keys import KeyHolder
-from hecompile.runtime.ckks.machine import Machine
-from hecompile.runtime.ckks.ring import Ring
+from hecompile.circuits.ckks import instructions as c
+from hecompile.circuits.ckks.evaluator import Evaluator
+from hecompile.circuits.ckks.machine import Machine
+from hecompile.crypto.ring.cpu.device import CpuDevice
+from hecompile.crypto.ring.ring import Ring
+from hecompile.crypto.rlwe import sampling as randomness
+from hecompile.crypto.rlwe.keys import KeyHolder
 
 
 def make_ring(degree, prime_bits, special_bits):

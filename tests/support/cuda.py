@@ -19,7 +19,8 @@ import psutil
 from numba.cuda.simulator import kernel as simulator
 from numba.cuda.simulator.kernelapi import swapped_cuda_module
 
-from hecompile.runtime.ckks.cuda import kernel, matrices, packing, pointwise, transform
+from hecompile.crypto.ring.cuda import bit_packing as packing
+from hecompile.crypto.ring.cuda import kernel, matrices, pointwise, transform
 
 KERNELS = {
     value.name: value

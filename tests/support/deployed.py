@@ -54,8 +54,8 @@ def assert_right(outputs, inputs):
 
 def unguarded(source):
     """The same circuit with no range check, so that rows can diverge under real encryption."""
-    from hecompile.runtime.halves import Contract, ServerHalf
-    from hecompile.runtime.rows import Range
+    from hecompile.runtime.formats.program_files import Contract, ServerHalf
+    from hecompile.runtime.interface.rows import Range
 
     half, anything = source.half, Range(np.array([-np.inf]), np.array([np.inf]))
     ranges = dict.fromkeys(half.contract.ranges, anything)

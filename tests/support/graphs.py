@@ -4,10 +4,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from hecompile.analysis.accuracy import Judge
 from hecompile.ir.factors import Convolution, Dense, Gather
 from hecompile.ir.graph import Add, Function, Graph, Input, Linear, Maximum, Multiply, Polynomial
 from hecompile.ir.interpreter import evaluate
-from hecompile.passes.accuracy import Judge
 
 
 def linear(source, *factors, bias=0.0, shape=None):

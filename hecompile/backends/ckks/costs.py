@@ -11,12 +11,12 @@ from typing import assert_never
 
 import numpy as np
 
-from hecompile.runtime.ckks import circuit as c
-from hecompile.runtime.ckks.arithmetic import plain_length
-from hecompile.runtime.ckks.cpu.panels import LARGEST_DIGIT, best_width
-from hecompile.runtime.ckks.evaluator import WAVE_BYTES
-from hecompile.runtime.ckks.ring import Ring
-from hecompile.runtime.ckks.wire import packed_bytes
+from hecompile.circuits.ckks import instructions as c
+from hecompile.circuits.ckks.evaluator import WAVE_BYTES
+from hecompile.crypto.ring.arithmetic import plain_length
+from hecompile.crypto.ring.cpu.panels import LARGEST_DIGIT, best_width
+from hecompile.crypto.ring.ring import Ring
+from hecompile.crypto.rlwe.wire import packed_bytes
 
 _TRANSFORM_LAYER = 0.20e-9
 _PRODUCT = 0.22e-9  # modular, within a sum

@@ -4,18 +4,19 @@ from math import log2
 
 import numpy as np
 
-from hecompile.backends.ckks import maps, sensitivity
+from hecompile.backends.ckks import maps
 from hecompile.backends.ckks.plan import Brief, Plan
+from hecompile.backends.ckks.precision import sensitivity
+from hecompile.backends.ckks.precision.value_ranges import SAMPLE_ELEMENTS, Study
 from hecompile.backends.ckks.search import Search
-from hecompile.backends.ckks.study import SAMPLE_ELEMENTS, Study
 from hecompile.backends.ckks.translate import translate
 from hecompile.backends.target import Lowered, Target
+from hecompile.circuits.ckks.ports import OVERFLOW
+from hecompile.common.progress import announce
 from hecompile.errors import ModelError, ResourceError
 from hecompile.ir.graph import Graph, Linear
-from hecompile.passes.rewrite import take
-from hecompile.runtime.ckks.ports import OVERFLOW
-from hecompile.runtime.progress import announce
-from hecompile.runtime.records import store
+from hecompile.ir.rewrite import take
+from hecompile.runtime.formats.records import store
 
 _GROWTHS = (np.inf, 1.5)  # fuse every chain of linear maps, or split those that would swell
 _SIGMAS = 1.3  # on the worst sample row, whose gain is itself well above the usual

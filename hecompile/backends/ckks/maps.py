@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from hecompile.common.arrays import Floats, Indices
 from hecompile.ir.factors import Convolution, Dense, Factor, Gather, Matrix
-from hecompile.runtime.arrays import Floats, Indices
 
 _EXACT_BITS = 12
 

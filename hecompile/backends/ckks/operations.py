@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hecompile.backends.ckks.maps import Weights
-from hecompile.runtime.arrays import Floats
+from hecompile.common.arrays import Floats
 
 
 @dataclass(frozen=True, eq=False, repr=False)

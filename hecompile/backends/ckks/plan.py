@@ -8,22 +8,22 @@ from functools import cached_property
 import numpy as np
 
 from hecompile.backends.ckks import costs
-from hecompile.backends.ckks.bootstrap import Bootstrapper
-from hecompile.backends.ckks.bundles import refresh_together
+from hecompile.backends.ckks.bootstrap.bundles import refresh_together
+from hecompile.backends.ckks.bootstrap.procedure import Bootstrapper
 from hecompile.backends.ckks.costs import Price, Rates
-from hecompile.backends.ckks.emit import Emitter
-from hecompile.backends.ckks.ladder import Ladder
-from hecompile.backends.ckks.layouts import Frame
+from hecompile.backends.ckks.emit.emitter import Emitter
+from hecompile.backends.ckks.layout.choose import Choice
+from hecompile.backends.ckks.layout.layouts import Frame
 from hecompile.backends.ckks.operations import Operation
-from hecompile.backends.ckks.packing import Choice
-from hecompile.backends.ckks.stages import Needs
+from hecompile.backends.ckks.precision.modulus_chain import Ladder
+from hecompile.backends.ckks.precision.stages import Needs
 from hecompile.backends.ckks.translate import Network
 from hecompile.backends.target import Figures, LayerCost
-from hecompile.runtime.arrays import Floats
-from hecompile.runtime.ckks import circuit as c
-from hecompile.runtime.ckks.cpu.memory import IDLE_BYTES
-from hecompile.runtime.ckks.machine import PORTION_BYTES
-from hecompile.runtime.ckks.wire import packed_bytes
+from hecompile.circuits.ckks import instructions as c
+from hecompile.circuits.ckks.machine import PORTION_BYTES
+from hecompile.common.arrays import Floats
+from hecompile.crypto.ring.cpu.memory import IDLE_BYTES
+from hecompile.crypto.rlwe.wire import packed_bytes
 
 _TILE_BYTES = 2 << 20
 

@@ -8,18 +8,21 @@ from math import ceil, inf
 
 import numpy as np
 
-from hecompile.backends.ckks import bootstrap, costs, ladder, placement
+from hecompile.backends.ckks import costs
+from hecompile.backends.ckks.bootstrap import placement
+from hecompile.backends.ckks.bootstrap import procedure as bootstrap
 from hecompile.backends.ckks.costs import Rates
-from hecompile.backends.ckks.layouts import Frame, round_up
+from hecompile.backends.ckks.layout.choose import Choice, choose_layouts
+from hecompile.backends.ckks.layout.layouts import Frame, round_up
 from hecompile.backends.ckks.operations import Operation
-from hecompile.backends.ckks.packing import Choice, choose_layouts
 from hecompile.backends.ckks.plan import Brief, Plan
-from hecompile.backends.ckks.sensitivity import Gain
-from hecompile.backends.ckks.stages import Needs, assign_stages, measure_needs
+from hecompile.backends.ckks.precision import modulus_chain as ladder
+from hecompile.backends.ckks.precision.sensitivity import Gain
+from hecompile.backends.ckks.precision.stages import Needs, assign_stages, measure_needs
 from hecompile.backends.ckks.translate import Network
-from hecompile.runtime.arrays import Indices
-from hecompile.runtime.ckks.modular import MAX_PRIME_BITS
-from hecompile.runtime.ckks.ring import MAX_MODULUS_BITS, SPARSE_DEGREE, Ring
+from hecompile.common.arrays import Indices
+from hecompile.crypto.ring.modular import MAX_PRIME_BITS
+from hecompile.crypto.ring.ring import MAX_MODULUS_BITS, SPARSE_DEGREE, Ring
 
 _DRAFTS = 5
 _FEWEST_RUNS = 4  # of rows; with fewer, plaintexts are short enough either way

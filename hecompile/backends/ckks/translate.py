@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from hecompile.analysis.channels import mapped
 from hecompile.backends.ckks import maps
 from hecompile.backends.ckks.maps import Map, Weights
 from hecompile.backends.ckks.operations import Operation, chebyshev_series, in_order
+from hecompile.common.arrays import Floats, Indices
 from hecompile.errors import ModelError
 from hecompile.ir.factors import Convolution
 from hecompile.ir.graph import Add, Graph, Input, Linear, Multiply, Polynomial
-from hecompile.passes.channels import mapped
-from hecompile.runtime.arrays import Floats, Indices
 
 _SMALLEST, _LARGEST = 2.0**-200, 2.0**200
 

@@ -12,10 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from hecompile.backends.tfhe.forms import Form, Wire
-from hecompile.ir.factors import Matrix
-from hecompile.passes.ranges import Interval
-from hecompile.runtime.arrays import Floats, Indices
-from hecompile.runtime.tfhe.circuit import (
+from hecompile.circuits.tfhe.instructions import (
     INPUT_BITS,
     MODULUS,
     WIDTH,
@@ -27,6 +24,8 @@ from hecompile.runtime.tfhe.circuit import (
     Sum,
     Term,
 )
+from hecompile.common.arrays import Bounds, Floats, Indices
+from hecompile.ir.factors import Matrix
 
 _ALARM_LIFT = 2
 """In cells, what a guarded table adds to each entry, so that a negated or zero one stands out."""
@@ -65,7 +64,7 @@ class Builder:
         self._entries[wire] = port
         return Form.of(wire) * port.span + port.low
 
-    def settled_bounds(self, form: Form, step_for: Callable[[Interval], Floats]) -> Interval:
+    def settled_bounds(self, form: Form, step_for: Callable[[Bounds], Floats]) -> Bounds:
         """Bounds that still hold once the weights are rounded for the step that they lead to."""
         low, high = least, most = form.bounds()
         slack = _SLACK * np.maximum(high - low, 1e-6 * np.maximum(np.abs(high), 1e-12))

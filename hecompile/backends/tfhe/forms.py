@@ -7,9 +7,8 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from hecompile.common.arrays import Bounds, Floats, Indices
 from hecompile.ir.factors import Matrix
-from hecompile.passes.ranges import Interval
-from hecompile.runtime.arrays import Floats, Indices
 
 
 @dataclass(eq=False)
@@ -68,7 +67,7 @@ class Form:
             total = total + (matrix.toarray() if is_dense else matrix) @ wire.samples
         return total.T
 
-    def bounds(self) -> Interval:
+    def bounds(self) -> Bounds:
         """Bounds that hold for every row that raises no alarm."""
         centre, radius = self.bias, np.zeros(self.size)
         for wire, matrix in self.terms.items():

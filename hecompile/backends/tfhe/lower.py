@@ -2,21 +2,21 @@
 
 from dataclasses import replace
 
+from hecompile.analysis.accuracy import Accuracy, Judge
 from hecompile.backends.target import Figures, LayerCost, Lowered, Target
 from hecompile.backends.tfhe.quantize import Quantized, is_bit_product, quantize
 from hecompile.backends.tfhe.tables import Widths
+from hecompile.circuits.tfhe import native
+from hecompile.circuits.tfhe.instructions import Circuit, Sum
+from hecompile.circuits.tfhe.parameters import Parameters
+from hecompile.circuits.tfhe.simulator import simulate
+from hecompile.common.progress import announce
 from hecompile.errors import AccuracyError, ModelError, OptionError, ResourceError
 from hecompile.ir.graph import Add, Graph, Input, Linear, Maximum, Node
-from hecompile.passes.accuracy import Accuracy, Judge
+from hecompile.ir.rewrite import elements, take
 from hecompile.passes.order_pooling import order_pooling
-from hecompile.passes.rewrite import elements, take
-from hecompile.runtime.progress import announce
-from hecompile.runtime.records import store
-from hecompile.runtime.tfhe import native
-from hecompile.runtime.tfhe.circuit import Circuit, Sum
-from hecompile.runtime.tfhe.parameters import Parameters
-from hecompile.runtime.tfhe.scheme import SEEDED_BYTES, ClientRecord, ServerRecord, memory_bytes
-from hecompile.runtime.tfhe.simulator import simulate
+from hecompile.runtime.formats.records import store
+from hecompile.runtime.schemes.tfhe import SEEDED_BYTES, ClientRecord, ServerRecord, memory_bytes
 
 _LOOKUP_COST = {3: 0.7, 4: 1, 5: 2.3, 6: 5.4, 7: 13, 8: 32}
 _EXTRA_LOOKUPS = ((0, 0), (1, 0), (1, 0.25), (1, 0.5), (1, 1), (2, 0), (4, 0))

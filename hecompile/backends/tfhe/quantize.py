@@ -11,10 +11,13 @@ from typing import assert_never
 
 import numpy as np
 
+from hecompile.analysis.channels import channels_of, numbered
 from hecompile.backends.target import Target
 from hecompile.backends.tfhe.builder import Builder
 from hecompile.backends.tfhe.forms import Form
 from hecompile.backends.tfhe.tables import Tabulator, Widths
+from hecompile.circuits.tfhe.instructions import Circuit, Entry, Exit
+from hecompile.common.arrays import Bounds, Floats, Indices
 from hecompile.errors import ModelError
 from hecompile.ir.factors import Gather
 from hecompile.ir.graph import (
@@ -29,11 +32,7 @@ from hecompile.ir.graph import (
     Polynomial,
 )
 from hecompile.ir.interpreter import apply, walk
-from hecompile.passes.channels import channels_of, numbered
-from hecompile.passes.ranges import Interval
-from hecompile.passes.refit import main_factor, refit
-from hecompile.runtime.arrays import Floats, Indices
-from hecompile.runtime.tfhe.circuit import Circuit, Entry, Exit
+from hecompile.passes.fitting.refit import main_factor, refit
 
 _MOST_OUTPUT_BITS = 18
 
@@ -143,7 +142,7 @@ class _Quantizer:
         return linear + products.mapped(Gather.select(rows, missing.size).weight.T)
 
     def _product(self, left: Form, right: Form, channel: Indices) -> Form:
-        means: Interval = left.samples.mean(axis=0), right.samples.mean(axis=0)
+        means: Bounds = left.samples.mean(axis=0), right.samples.mean(axis=0)
         spreads = [
             np.subtract(*self.tables.ranges(form, channel)[0][::-1]) for form in (left, right)
         ]
@@ -183,7 +182,7 @@ class _Quantizer:
         bits = int(np.clip(np.ceil(np.log2(width / wanted)), 4, _MOST_OUTPUT_BITS))
         sixteenth = 2 ** (bits - 4)
 
-        def step_for(bounds: Interval) -> Floats:
+        def step_for(bounds: Bounds) -> Floats:
             least = np.maximum((bounds[1] - bounds[0]) / (15 * sixteenth - 1), wanted / 256)
             return np.asarray(2 ** (np.ceil(4 * np.log2(least)) / 4))
 

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from hecompile.analysis.channels import channel_range
 from hecompile.backends.tfhe.builder import Builder, Table
 from hecompile.backends.tfhe.forms import Form, Wire
 from hecompile.backends.tfhe.windows import Planner, Window
+from hecompile.circuits.tfhe.simulator import NOISE
+from hecompile.common.arrays import Bounds, Floats, Indices
 from hecompile.errors import ModelError
 from hecompile.ir.factors import Gather
-from hecompile.passes.channels import channel_range
-from hecompile.passes.ranges import Interval
-from hecompile.runtime.arrays import Floats, Indices
-from hecompile.runtime.tfhe.simulator import NOISE
 
 _ALARM_DEVIATIONS = 5.5
 """Where the alarm stands for a normally distributed value."""
@@ -77,7 +76,7 @@ class Tabulator:
         change = self._lookup(position, cells, window, entries) - result[worst]
         return result + change.mapped(Gather.select(worst, form.size).weight.T) * 0.5
 
-    def ranges(self, form: Form, channel: Indices) -> tuple[Interval, Interval]:
+    def ranges(self, form: Form, channel: Indices) -> tuple[Bounds, Bounds]:
         """Each channel's usual range, and the wider one outside which the alarm is raised."""
         proven = form.bounds()
         if not self._calibrated:
@@ -85,7 +84,7 @@ class Tabulator:
         low, high = (bound[channel] for bound in channel_range(form.samples, channel))
         varies = high - low > 1e-9 * (proven[1] - proven[0])
 
-        def widened(share: float) -> Interval:
+        def widened(share: float) -> Bounds:
             margin = (high - low) * share / 2
             start, end = np.where(varies, [low - margin, high + margin], proven)
             return start, end

@@ -16,8 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from hecompile.passes.ranges import Interval
-from hecompile.runtime.arrays import Floats, Indices
+from hecompile.common.arrays import Bounds, Floats, Indices
 
 _LEAST_GAIN = 1.3
 """How much finer the cells must become to be worth a coarse lookup."""
@@ -36,10 +35,10 @@ class Window:
     start: Floats
     step: Floats
     cells: int
-    bounds: Interval
-    wanted: Interval
+    bounds: Bounds
+    wanted: Bounds
     """The range that ordinary rows stay in."""
-    kept: Interval | None = None
+    kept: Bounds | None = None
     """A coarse lookup moves the cells beyond this range to its ends."""
 
     @cached_property
@@ -73,11 +72,11 @@ class Window:
             start + step / 2, step, self.cells, (edges[0], edges[1]), (edges[2], edges[3])
         )
 
-    def narrowed(self) -> tuple[Interval, Interval]:
+    def narrowed(self) -> tuple[Bounds, Bounds]:
         """The bounds and the wanted range that a coarse lookup leaves."""
         moved = self.centres - self.excess
 
-        def reached(interval: Interval, move: float, cells: Any) -> Interval:
+        def reached(interval: Bounds, move: float, cells: Any) -> Bounds:
             low = np.maximum(interval[0], self.centres - move * self.step)
             high = np.minimum(interval[1], self.centres + move * self.step)
             cells = cells & (low <= high)
@@ -93,13 +92,13 @@ class Window:
 class Planner:
     function: Callable[[Floats], Floats]
     samples: Floats
-    usual: Interval
+    usual: Bounds
     """Beyond this range the function is held at its last value, until the alarm is raised."""
-    wanted: Interval
+    wanted: Bounds
     cells: int
     most_coarse: int
 
-    def windows(self, bounds: Interval) -> list[Window]:
+    def windows(self, bounds: Bounds) -> list[Window]:
         """The coarse windows and then the function's own. Each step divides the one before."""
         wanted = np.clip(self.wanted[0], *bounds), np.clip(self.wanted[1], *bounds)
         chosen = [self._window(bounds, wanted, None)]
@@ -111,7 +110,7 @@ class Planner:
             chosen[-1:] = coarse, following
         return chosen
 
-    def _window(self, bounds: Interval, wanted: Interval, before: Floats | None) -> Window:
+    def _window(self, bounds: Bounds, wanted: Bounds, before: Floats | None) -> Window:
         step, covering = self._least_step(bounds, wanted), self._least_step(bounds, bounds)
         step = np.where(covering <= _COVERING_LOSS * step, covering, step)
         if before is not None:
@@ -135,14 +134,14 @@ class Planner:
         following = [self._window(*option.narrowed(), option.step).step for option in options]
         return with_step(window.step * _STRETCHES[np.argmin(following, axis=0)])
 
-    def _least_step(self, bounds: Interval, wanted: Interval) -> Floats:
+    def _least_step(self, bounds: Bounds, wanted: Bounds) -> Floats:
         (low, high), (start, end), cells = bounds, wanted, self.cells
         # No value may reach the next repeat of a valid cell.
         farthest = np.maximum(high - start, end - low)
         return np.maximum((end - start) / (cells - 1), farthest / (2 * cells - 1 - _USUAL_MOVE))
 
     def _placed(
-        self, bounds: Interval, wanted: Interval, step: Floats, kept: Interval | None = None
+        self, bounds: Bounds, wanted: Bounds, step: Floats, kept: Bounds | None = None
     ) -> Window:
         (low, high), (start, end), cells = bounds, wanted, self.cells
         length = (cells - 1) * step

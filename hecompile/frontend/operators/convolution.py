@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hecompile.frontend.elements import along
-from hecompile.frontend.limits import MAX_GRAPH_ELEMENTS, Unsupported, check_size
+from hecompile.frontend.builder.elements import along
+from hecompile.frontend.builder.limits import MAX_GRAPH_ELEMENTS, Unsupported, check_size
+from hecompile.frontend.builder.pointwise import apply, maximum
+from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, move
 from hecompile.frontend.operators.movement import cropped
-from hecompile.frontend.pointwise import apply, maximum
-from hecompile.frontend.registry import Call, numbers, operator
-from hecompile.frontend.tensor import Tensor, Value, encrypted, move
+from hecompile.frontend.operators.registry import Call, numbers, operator
 from hecompile.ir.factors import Convolution, Gather
 
 _LINEAR = "A convolution"

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import onnx
 
-from hecompile.frontend.head import is_input, one_hot
-from hecompile.frontend.limits import Unsupported
+from hecompile.common.arrays import Floats
+from hecompile.frontend.builder.head import is_input, one_hot
+from hecompile.frontend.builder.limits import Unsupported
+from hecompile.frontend.builder.pointwise import add, apply, maximum, minimum, multiply, subtract
+from hecompile.frontend.builder.tail import is_public
+from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, stack
 from hecompile.frontend.operators.ml import as_scores
-from hecompile.frontend.pointwise import add, apply, maximum, minimum, multiply, subtract
-from hecompile.frontend.registry import ML, Call, operator
-from hecompile.frontend.tail import is_public
-from hecompile.frontend.tensor import Tensor, Value, encrypted, stack
-from hecompile.runtime.arrays import Floats
-from hecompile.runtime.functions import FUNCTIONS
+from hecompile.frontend.operators.registry import ML, Call, operator
+from hecompile.runtime.interface.functions import FUNCTIONS
 
 FUNCTION = "An elementwise function"
 _EXACT = "Exact arithmetic"

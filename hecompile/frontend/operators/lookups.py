@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hecompile.frontend.algebra import dense, look_up
-from hecompile.frontend.head import one_hot
-from hecompile.frontend.limits import Unsupported
-from hecompile.frontend.pointwise import add, apply, multiply
-from hecompile.frontend.registry import ML, Call, operator
-from hecompile.frontend.tensor import Tensor, Value, encrypted, move
+from hecompile.frontend.builder.algebra import dense, look_up
+from hecompile.frontend.builder.head import one_hot
+from hecompile.frontend.builder.limits import Unsupported
+from hecompile.frontend.builder.pointwise import add, apply, multiply
+from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, move
+from hecompile.frontend.operators.registry import ML, Call, operator
 
 _LABELS = "A lookup by the client, on the model's final label"
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hecompile.frontend.algebra import dense, look_up, on_client
-from hecompile.frontend.head import missing, one_hot
-from hecompile.frontend.limits import Unsupported
-from hecompile.frontend.pointwise import add, apply, multiply, subtract
-from hecompile.frontend.registry import ML, Call, numbers, operator
-from hecompile.frontend.softmax import softmax
-from hecompile.frontend.tensor import Tensor, Value, concatenate, encrypted
+from hecompile.frontend.builder.algebra import dense, look_up, on_client
+from hecompile.frontend.builder.head import missing, one_hot
+from hecompile.frontend.builder.limits import Unsupported
+from hecompile.frontend.builder.pointwise import add, apply, multiply, subtract
+from hecompile.frontend.builder.softmax import softmax
+from hecompile.frontend.builder.tensor import Tensor, Value, concatenate, encrypted
+from hecompile.frontend.operators.registry import ML, Call, numbers, operator
 
 
 def features(call: Call) -> Tensor:

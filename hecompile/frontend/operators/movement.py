@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from hecompile.frontend.limits import Unsupported, check_size
-from hecompile.frontend.registry import Call, operator
-from hecompile.frontend.tensor import Tensor, Value, concatenate, move, stack
-from hecompile.runtime.arrays import Indices
+from hecompile.common.arrays import Indices
+from hecompile.frontend.builder.limits import Unsupported, check_size
+from hecompile.frontend.builder.tensor import Tensor, Value, concatenate, move, stack
+from hecompile.frontend.operators.registry import Call, operator
 
 MOVED = "Data movement"
 

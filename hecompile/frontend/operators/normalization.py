@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hecompile.frontend.algebra import centred, dense, reduce, weighted_sum
-from hecompile.frontend.elements import along
-from hecompile.frontend.limits import Unsupported, check_size
+from hecompile.frontend.builder.algebra import centred, dense, reduce, weighted_sum
+from hecompile.frontend.builder.elements import along
+from hecompile.frontend.builder.limits import Unsupported, check_size
+from hecompile.frontend.builder.pointwise import add, apply, multiply
+from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, from_blocks, to_blocks
 from hecompile.frontend.operators.reductions import REDUCTIONS
-from hecompile.frontend.pointwise import add, apply, multiply
-from hecompile.frontend.registry import ML, Call, numbers, operator
-from hecompile.frontend.tensor import Tensor, Value, encrypted, from_blocks, to_blocks
+from hecompile.frontend.operators.registry import ML, Call, numbers, operator
 
 _OWN = "Products and one inverse root"
 _TINY = 1e-30

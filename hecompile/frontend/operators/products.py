@@ -6,10 +6,10 @@ from string import ascii_letters
 
 import numpy as np
 
-from hecompile.frontend.algebra import dense, matmul, reduce, swap
-from hecompile.frontend.pointwise import add, multiply
-from hecompile.frontend.registry import Call, numbers, operator
-from hecompile.frontend.tensor import Tensor, Value, move
+from hecompile.frontend.builder.algebra import dense, matmul, reduce, swap
+from hecompile.frontend.builder.pointwise import add, multiply
+from hecompile.frontend.builder.tensor import Tensor, Value, move
+from hecompile.frontend.operators.registry import Call, numbers, operator
 
 _PRODUCT = "A dense layer, or a sum of products of two encrypted tensors"
 _Labelled = tuple[Value, list[str]]

@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from hecompile.frontend.algebra import matmul
-from hecompile.frontend.elements import along
-from hecompile.frontend.limits import Unsupported
+from hecompile.frontend.builder.algebra import matmul
+from hecompile.frontend.builder.elements import along
+from hecompile.frontend.builder.limits import Unsupported
+from hecompile.frontend.builder.pointwise import add, apply, detached, multiply, subtract
+from hecompile.frontend.builder.tensor import Tensor, Value, encrypted
 from hecompile.frontend.operators.convolution import conv_of
-from hecompile.frontend.pointwise import add, apply, detached, multiply, subtract
-from hecompile.frontend.registry import Call, numbers, operator
-from hecompile.frontend.tensor import Tensor, Value, encrypted
+from hecompile.frontend.operators.registry import Call, numbers, operator
 
 _INTEGER = "A dense layer or a convolution"
 

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from hecompile.frontend.algebra import dense
-from hecompile.frontend.limits import Unsupported
+from hecompile.common.arrays import Floats
+from hecompile.frontend.builder.algebra import dense
+from hecompile.frontend.builder.limits import Unsupported
+from hecompile.frontend.builder.pointwise import add, apply, detached, multiply, subtract
+from hecompile.frontend.builder.tensor import Value, stack
 from hecompile.frontend.operators.elementwise import activation
-from hecompile.frontend.pointwise import add, apply, detached, multiply, subtract
-from hecompile.frontend.registry import Call, attribute_value, numbers, operator
-from hecompile.frontend.tensor import Value, stack
-from hecompile.runtime.arrays import Floats
+from hecompile.frontend.operators.registry import Call, attribute_value, numbers, operator
 
 _Activation = Callable[[Value], Value]
 _State = list[Value]

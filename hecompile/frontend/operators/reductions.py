@@ -5,13 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from hecompile.frontend.algebra import dense, on_client, reduce, weighted_sum
-from hecompile.frontend.limits import check_size
-from hecompile.frontend.pointwise import apply, multiply, subtract
-from hecompile.frontend.registry import Call, operator
-from hecompile.frontend.softmax import log_sum_exp, softmax
-from hecompile.frontend.tensor import Tensor, Value, concatenate, encrypted, from_blocks, to_blocks
-from hecompile.runtime.functions import BLOCK_FUNCTIONS
+from hecompile.frontend.builder.algebra import dense, on_client, reduce, weighted_sum
+from hecompile.frontend.builder.limits import check_size
+from hecompile.frontend.builder.pointwise import apply, multiply, subtract
+from hecompile.frontend.builder.softmax import log_sum_exp, softmax
+from hecompile.frontend.builder.tensor import (
+    Tensor,
+    Value,
+    concatenate,
+    encrypted,
+    from_blocks,
+    to_blocks,
+)
+from hecompile.frontend.operators.registry import Call, operator
+from hecompile.runtime.interface.functions import BLOCK_FUNCTIONS
 
 _MOST_RIVALS = 32  # every pair is compared
 _CLIENT = "Computed by the client, at the end of a model"

@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from hecompile.frontend.algebra import weighted_sum
-from hecompile.frontend.elements import along
-from hecompile.frontend.limits import check_size
-from hecompile.frontend.pointwise import add, multiply
-from hecompile.frontend.reference import session
-from hecompile.frontend.registry import Call, operator
-from hecompile.frontend.tensor import Tensor, Value
+from hecompile.frontend.builder.algebra import weighted_sum
+from hecompile.frontend.builder.elements import along
+from hecompile.frontend.builder.limits import check_size
+from hecompile.frontend.builder.pointwise import add, multiply
+from hecompile.frontend.builder.tensor import Tensor, Value
+from hecompile.frontend.onnx.reference import session
+from hecompile.frontend.operators.registry import Call, operator
 
 _Array = NDArray[Any]
 

@@ -4,8 +4,11 @@ from itertools import combinations
 
 import numpy as np
 
-from hecompile.frontend.algebra import dense, on_client, reduce, weighted_sum
-from hecompile.frontend.limits import Unsupported
+from hecompile.common.arrays import Floats
+from hecompile.frontend.builder.algebra import dense, on_client, reduce, weighted_sum
+from hecompile.frontend.builder.limits import Unsupported
+from hecompile.frontend.builder.pointwise import add, apply, multiply, subtract
+from hecompile.frontend.builder.tensor import Tensor, Value, concatenate, encrypted
 from hecompile.frontend.operators.ml import (
     as_scores,
     best_label,
@@ -13,10 +16,7 @@ from hecompile.frontend.operators.ml import (
     features,
     post_transform,
 )
-from hecompile.frontend.pointwise import add, apply, multiply, subtract
-from hecompile.frontend.registry import ML, Call, numbers, operator
-from hecompile.frontend.tensor import Tensor, Value, concatenate, encrypted
-from hecompile.runtime.arrays import Floats
+from hecompile.frontend.operators.registry import ML, Call, numbers, operator
 
 _SVM = "A dense layer; a function between two for a kernel that is not linear"
 

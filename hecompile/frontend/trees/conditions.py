@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from hecompile.common.arrays import Floats
 from hecompile.ir.factors import Matrix
-from hecompile.runtime.arrays import Floats
 
 MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
 """In the order of TreeEnsemble's codes."""

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hecompile.frontend.limits import TooLarge, check_size
-from hecompile.frontend.registry import Call, numbers
+from hecompile.common.arrays import Floats
+from hecompile.frontend.builder.limits import TooLarge, check_size
+from hecompile.frontend.operators.registry import Call, numbers
 from hecompile.frontend.trees.conditions import ALWAYS, MODES, NEVER, Condition
-from hecompile.runtime.arrays import Floats
 
 MOST_NODES = 400_000
 

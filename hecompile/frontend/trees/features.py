@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from hecompile.common.arrays import Floats, Indices
 from hecompile.frontend.trees.conditions import Condition, Conditions, Cut
 from hecompile.ir.factors import Matrix
 from hecompile.ir.graph import Add, Graph, Input, Linear
-from hecompile.runtime.arrays import Floats, Indices
-from hecompile.runtime.steps import Copy, Interface, Missing
+from hecompile.runtime.interface.head import Copy, Missing
+from hecompile.runtime.interface.steps import Interface
 
 _Affine = tuple[dict[str, Matrix], Floats]
 

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Final
 import numpy as np
 from scipy import sparse
 
+from hecompile.common.arrays import Arrays, Floats, Indices, Values
 from hecompile.frontend.trees.conditions import Conditions
 from hecompile.frontend.trees.features import Features, Reading, likely_value, trace
 from hecompile.ir.factors import Gather, Matrix
 from hecompile.ir.graph import Add, Function, Graph, Input, Linear, Multiply, Node
-from hecompile.passes.rewrite import fresh_name
-from hecompile.runtime.arrays import Arrays, Floats, Indices, Values
-from hecompile.runtime.steps import Compare, Copy, HeadStep
+from hecompile.ir.rewrite import fresh_name
+from hecompile.runtime.interface.grid import Compare
+from hecompile.runtime.interface.head import Copy, HeadStep
 
 if TYPE_CHECKING:
     from hecompile.frontend.importer import Imported

@@ -7,8 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from hecompile.frontend.algebra import reduce
-from hecompile.frontend.limits import Unsupported, check_size
+from hecompile.common.arrays import Floats
+from hecompile.frontend.builder.algebra import reduce
+from hecompile.frontend.builder.limits import Unsupported, check_size
+from hecompile.frontend.builder.pointwise import add, apply, multiply, subtract
+from hecompile.frontend.builder.tensor import Tensor, Value, concatenate, encrypted
 from hecompile.frontend.operators.ml import (
     as_scores,
     best_label,
@@ -16,9 +19,7 @@ from hecompile.frontend.operators.ml import (
     label_at,
     post_transform,
 )
-from hecompile.frontend.pointwise import add, apply, multiply, subtract
-from hecompile.frontend.registry import ML, Call, operator
-from hecompile.frontend.tensor import Tensor, Value, concatenate, encrypted
+from hecompile.frontend.operators.registry import ML, Call, operator
 from hecompile.frontend.trees.conditions import ALWAYS, Conditions
 from hecompile.frontend.trees.ensemble import (
     Ensemble,
@@ -29,7 +30,6 @@ from hecompile.frontend.trees.ensemble import (
 )
 from hecompile.ir.factors import Dense, Factor, Gather
 from hecompile.ir.graph import Function, Linear, Multiply
-from hecompile.runtime.arrays import Floats
 
 _BECOMES = "Products of the client's comparisons against a grid, and a dense layer"
 _COMBINE: dict[str, np.ufunc] = {

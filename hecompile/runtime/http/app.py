@@ -14,15 +14,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hecompile.common.disk import Spool
 from hecompile.errors import Error, FileError, ResourceError
-from hecompile.runtime.container import Reader
-from hecompile.runtime.disk import Spool
-from hecompile.runtime.halves import ServerHalf
+from hecompile.runtime.formats.container import Reader
+from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey, Request
+from hecompile.runtime.formats.program_files import ServerHalf
 from hecompile.runtime.http import protocol
 from hecompile.runtime.http.backlog import Backlog, Keys
 from hecompile.runtime.http.metrics import Metrics
 from hecompile.runtime.http.settings import Settings
-from hecompile.runtime.parcels import EvaluationKey, Request
 from hecompile.runtime.server import Server, available_cores
 
 _LEAST_BYTES_A_SECOND = 16 << 10

@@ -12,17 +12,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from hecompile.common import disk
+from hecompile.common.disk import PathLike
+from hecompile.common.extras import needing
+from hecompile.common.progress import announce
 from hecompile.errors import FileError, OptionError, ServiceError
-from hecompile.runtime import disk
 from hecompile.runtime.client import SECRET_KEY, Client
-from hecompile.runtime.disk import PathLike
-from hecompile.runtime.extras import needing
-from hecompile.runtime.halves import ClientHalf
+from hecompile.runtime.formats.key_and_ciphertext_files import Parcel, Request, Response
+from hecompile.runtime.formats.program_files import ClientHalf
 from hecompile.runtime.http import protocol
-from hecompile.runtime.parcels import Parcel, Request, Response
-from hecompile.runtime.progress import announce
-from hecompile.runtime.results import Outputs, Results
-from hecompile.runtime.rows import Rows, arrange
+from hecompile.runtime.interface.results import Outputs, Results
+from hecompile.runtime.interface.rows import Rows, arrange
 
 with needing("serve"):
     import httpx

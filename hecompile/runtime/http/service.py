@@ -7,11 +7,11 @@ import time
 from pathlib import Path
 from typing import Any, Self
 
+from hecompile.common import disk
+from hecompile.common.disk import PathLike
+from hecompile.common.extras import needing
 from hecompile.errors import ServiceError
-from hecompile.runtime import disk
-from hecompile.runtime.disk import PathLike
-from hecompile.runtime.extras import needing
-from hecompile.runtime.halves import ServerHalf
+from hecompile.runtime.formats.program_files import ServerHalf
 from hecompile.runtime.http.settings import Settings
 from hecompile.runtime.program import SERVER_FILE, Program
 

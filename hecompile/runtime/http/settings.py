@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from hecompile.common.disk import PathLike
 from hecompile.errors import OptionError
-from hecompile.runtime.disk import PathLike
 from hecompile.runtime.http.protocol import TOKEN_VARIABLE, authorization, is_loopback
 from hecompile.runtime.server import check_machine
 

@@ -5,19 +5,19 @@ from math import log2
 import numpy as np
 import pytest
 
-from hecompile.backends.ckks import bootstrap
-from hecompile.backends.ckks.layouts import Frame
+from hecompile.backends.ckks.bootstrap import procedure as bootstrap
+from hecompile.backends.ckks.bootstrap.placement import place
+from hecompile.backends.ckks.layout.layouts import Frame
 from hecompile.backends.ckks.lower import lower, searches
-from hecompile.backends.ckks.placement import place
-from hecompile.backends.ckks.stages import Stage
-from hecompile.backends.ckks.study import Study
+from hecompile.backends.ckks.precision.stages import Stage
+from hecompile.backends.ckks.precision.value_ranges import Study
+from hecompile.circuits.ckks.instructions import Circuit
+from hecompile.circuits.ckks.simulator import simulate
+from hecompile.circuits.ckks.verify import check_circuit
 from hecompile.ir.factors import Dense
 from hecompile.ir.graph import Add, Graph, Input, Linear, Polynomial
 from hecompile.ir.interpreter import evaluate
-from hecompile.runtime.ckks.check import check_circuit
-from hecompile.runtime.ckks.circuit import Circuit
-from hecompile.runtime.ckks.simulator import simulate
-from hecompile.runtime.records import restore
+from hecompile.runtime.formats.records import restore
 from tests.support.ckks import refresh_only, run_encrypted, target_for
 
 DEGREE, LIMIT = 1024, 1300

@@ -7,16 +7,16 @@ import pytest
 
 from hecompile.backends.ckks import costs
 from hecompile.backends.ckks.lower import lower
-from hecompile.backends.ckks.study import Study
+from hecompile.backends.ckks.precision.value_ranges import Study
+from hecompile.circuits.ckks.instructions import Circuit
+from hecompile.circuits.ckks.simulator import simulate
+from hecompile.circuits.ckks.verify import check_circuit
+from hecompile.crypto.ring.ring import MAX_MODULUS_BITS
 from hecompile.errors import ResourceError
 from hecompile.ir.factors import Convolution, Dense, Gather
 from hecompile.ir.graph import Add, Graph, Input, Linear, Multiply, Polynomial
 from hecompile.ir.interpreter import evaluate
-from hecompile.runtime.ckks.check import check_circuit
-from hecompile.runtime.ckks.circuit import Circuit
-from hecompile.runtime.ckks.ring import MAX_MODULUS_BITS
-from hecompile.runtime.ckks.simulator import simulate
-from hecompile.runtime.records import restore
+from hecompile.runtime.formats.records import restore
 from tests.support.ckks import run_encrypted, target_for
 
 

@@ -8,10 +8,10 @@ import pytest
 from hecompile.backends.target import Target
 from hecompile.backends.tfhe.quantize import quantize
 from hecompile.backends.tfhe.tables import Widths
+from hecompile.circuits.tfhe.simulator import simulate
 from hecompile.ir.factors import Dense, Gather
 from hecompile.ir.graph import Function, Graph, Input, Maximum, Multiply
 from hecompile.ir.interpreter import evaluate
-from hecompile.runtime.tfhe.simulator import simulate
 from tests.support.graphs import dense, linear, random_graph
 from tests.support.tfhe import perceptron, relative_error, relu, rows_for, target_for
 

@@ -5,13 +5,13 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from hecompile.analysis.depth import depth
 from hecompile.errors import ModelError
 from hecompile.frontend import import_model
 from hecompile.frontend.trees import refinements
 from hecompile.frontend.trees.conditions import MODES
 from hecompile.ir.graph import Function
 from hecompile.ir.interpreter import evaluate
-from hecompile.passes.depth import depth
 from hecompile.passes.fuse_linear import fuse_linear
 
 FEATURES = 4

@@ -1,0 +1,1 @@
+"""Functions that measure a graph and change nothing."""

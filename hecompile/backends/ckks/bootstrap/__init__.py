@@ -1,0 +1,1 @@
+"""The bootstrapping procedure, and where in a circuit it goes."""

@@ -1,0 +1,1 @@
+"""From planned operations to a circuit's instructions."""

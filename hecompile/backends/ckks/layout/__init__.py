@@ -1,0 +1,1 @@
+"""Where values lie in ciphertexts, and the rotations that move them."""

@@ -1,0 +1,173 @@
+"""Choose every operation's layout, by a beam search in the order of evaluation."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import networkx as nx
+import numpy as np
+
+from hecompile.backends.ckks import costs
+from hecompile.backends.ckks.costs import Rates
+from hecompile.backends.ckks.layout import layouts
+from hecompile.backends.ckks.layout.diagonals import Schedule, Survey, best_schedule, survey
+from hecompile.backends.ckks.layout.layouts import Frame, Layout, Presentation
+from hecompile.backends.ckks.maps import Map
+from hecompile.backends.ckks.operations import Operation
+from hecompile.backends.ckks.translate import Network
+from hecompile.crypto.ring.arithmetic import plain_length
+
+_BEAM = 6
+_SPARSEST = 64  # slots for each element, past which a layout of many ciphertexts is not tried
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout
+    seconds: float
+    schedule: Schedule | None = None
+    presentation: Presentation | None = None
+    takes_real_part: bool = False
+
+
+@dataclass(frozen=True)
+class _State:
+    cost: float
+    live: Mapping[Operation, Choice]
+    previous: "_State | None" = None
+    choice: Choice | None = None
+
+
+def schedule_terms(surveys: list[Survey], rates: Rates, limbs: int, special: int) -> Schedule:
+    giant = rates.giant(limbs, special)
+    key = rates.key_bytes(limbs, special) * costs.KEY_BYTE
+    hoist = rates.decompose(limbs, special) + rates.switch(limbs, special)
+    product = rates.products(1, 0, 2, special, 0) - rates.products(0, 0, 2, special, 0)
+    seconds = (rates.switch(limbs, special), key, hoist, product)
+    return best_schedule(surveys, *(each / giant for each in seconds))
+
+
+class _Search:
+    """`rates` are those of a ring that is only a guess, as are each operation's `limbs`."""
+
+    def __init__(
+        self, network: Network, rates: Rates, frame: Frame, limbs: Mapping[Operation, int]
+    ) -> None:
+        self._network, self._rates, self._frame, self._limbs = network, rates, frame, limbs
+        self._features = frame.features
+        self._choice = cache(self._priced)
+        # A product and its operands must lie alike. The first of such a family decides.
+        families = nx.utils.UnionFind()
+        for operation in network.operations:
+            families.union(operation, *operation.factors)
+        first: dict[Operation, Operation] = {}
+        self._leader = {o: first.setdefault(families[o], o) for o in network.operations}
+
+    def _presentations(self, source: Operation) -> list[Presentation]:
+        operations, outputs = self._network.operations, self._network.outputs.values()
+        reads = [(o, weights) for o in operations for s, weights in o.terms if s is source]
+        others = [*(s for o in operations for s in o.factors), *(h.operation for h in outputs)]
+        shape = self._network.shapes[source.node]
+        if len(reads) != 1 or source in others or not isinstance(reader := reads[0][1], Map):
+            return layouts.presentations(shape, None, self._frame)
+        found = layouts.presentations(shape, reader, self._frame)
+        if len(reads[0][0].terms) == 1 and self._features > 1:
+            found += [p.in_pairs(reader) for p in found if p.layout.count > 1]
+        return found
+
+    def _inputs(self, operation: Operation, forced: Layout | None) -> Iterator[Choice]:
+        limbs = self._limbs[operation]
+        each = self._rates.unpack(limbs) + self._rates.request(limbs)
+        plain = [Presentation(forced, np.arange(operation.size))] if forced else []
+        for presentation in plain or self._presentations(operation):
+            yield Choice(presentation.sent, presentation.sent.count * each, None, presentation)
+
+    def _targets(
+        self, operation: Operation, sources: tuple[tuple[Layout, Map | None], ...]
+    ) -> list[Layout]:
+        found = []
+        for (_, weights), (source, reader) in zip(operation.terms, sources, strict=True):
+            if not isinstance(weights, Map):
+                found.append(source)
+            elif self._features > 1:
+                found.append(layouts.anchored(reader or weights, source, self._frame))
+        if not found or any(isinstance(weights, Map) for _, weights in operation.terms):
+            most = max(self._features, _SPARSEST * operation.size)
+            found = [layout for layout in found if layout.count * layout.period <= most]
+            found.append(layouts.contiguous(operation.size, self._frame))
+        return list(dict.fromkeys(found))
+
+    def _priced(
+        self, operation: Operation, sources: tuple[tuple[Layout, Map | None], ...], target: Layout
+    ) -> Choice:
+        rates, limbs = self._rates, self._limbs[operation]
+        special = min(len(rates.ring.special), max(1, round(limbs / 4)))
+        each = len(operation.products) * rates.tensor(limbs)
+        each += rates.rescale(2, limbs, limbs - 1, special * bool(operation.products))
+        if not operation.terms:
+            return Choice(target, target.count * each)
+        surveys = [
+            survey(reader or weights, source, target)
+            for (_, weights), (source, reader) in zip(operation.terms, sources, strict=True)
+        ]
+        schedule = schedule_terms(surveys, rates, limbs, special)
+        is_complex = any(reader and reader.matrix.dtype.kind == "c" for _, reader in sources)
+        folds = len(schedule.folds) + is_complex
+        turns = len(schedule.giants) - (schedule.giants[0] == 0) + folds
+        seconds = target.count * (each + turns * rates.giant(limbs, special))
+        key = rates.key_bytes(limbs, special) * costs.KEY_BYTE
+        seconds += key * folds
+        for term, babies in zip(surveys, schedule.babies, strict=True):
+            used, length = limbs, plain_length(term.plain_period, self._frame.stride)
+            if babies != (0,):
+                used, switches = limbs + special, len(babies) * rates.switch(limbs, special)
+                seconds += term.source.count * (rates.decompose(limbs, special) + switches)
+                seconds += key * len(babies)
+            if self._features == 1:
+                sizes = (term.source.count, target.count, 2, limbs)
+                seconds += rates.integer_products(term.products, 0, *sizes)
+            else:
+                seconds += rates.products(term.products, target.count, 2, used, length)
+        return Choice(target, seconds, schedule, takes_real_part=is_complex)
+
+    def _choices(self, operation: Operation, live: Mapping[Operation, Choice]) -> Iterator[Choice]:
+        leader = self._leader[operation]
+        forced = None if leader is operation else live[leader].layout
+        if not operation.sources:
+            yield from self._inputs(operation, forced)
+            return
+        chosen = [live[source] for source, _ in operation.terms]
+        sources = tuple(
+            (c.layout, c.presentation.reader if c.presentation else None) for c in chosen
+        )
+        for target in [forced] if forced else self._targets(operation, sources):
+            yield self._choice(operation, sources, target)
+
+    def run(self) -> dict[Operation, Choice]:
+        operations = self._network.operations
+        last = {s: o for o in operations for s in (o, *o.sources, self._leader[o])}
+        beam = [_State(0.0, {})]
+        for operation in operations:
+            states: dict[object, _State] = {}
+            for state in beam:
+                for choice in self._choices(operation, state.live):
+                    live = {**state.live, operation: choice}
+                    live = {o: c for o, c in live.items() if last[o] is not operation}
+                    likeness = tuple((c.layout, c.presentation) for c in live.values())
+                    cost = state.cost + choice.seconds
+                    if likeness not in states or cost < states[likeness].cost:
+                        states[likeness] = _State(cost, live, state, choice)
+            beam = sorted(states.values(), key=lambda state: state.cost)
+            # What a presentation saves shows only in the next operation.
+            beam = beam[: _BEAM if operation.sources else 3 * _BEAM]
+        choices, best = {}, beam[0]
+        for operation in reversed(operations):
+            assert best.choice and best.previous
+            choices[operation], best = best.choice, best.previous
+        return choices
+
+
+def choose_layouts(
+    network: Network, rates: Rates, frame: Frame, limbs: Mapping[Operation, int]
+) -> dict[Operation, Choice]:
+    return _Search(network, rates, frame, limbs).run()

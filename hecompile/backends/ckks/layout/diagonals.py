@@ -1,0 +1,268 @@
+"""A linear map between two layouts, as diagonals with baby and giant steps.
+
+An entry joins an input slot to an output slot. Both repeat, so only their distance modulo the
+shorter period counts, and the entries at one distance are a diagonal. Products are made at the
+longer period, and folded down if that is the input's. Where rotations do not wrap, a distance
+keeps its sign.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numba import types, uint64
+from numpy.typing import NDArray
+
+from hecompile.backends.ckks.layout.layouts import Layout
+from hecompile.backends.ckks.maps import Map, Weights
+from hecompile.circuits.ckks.instructions import Bias, Term
+from hecompile.common.arrays import Indices
+from hecompile.crypto.ring.cpu.team import array, routine
+
+_LONG, _SHORT = array(1, types.int64), array(1, types.int32)
+
+
+@routine(
+    *(_SHORT, _SHORT, array(1, types.uint64), _LONG, _LONG, _LONG, _LONG, _LONG),
+    *(types.int64, types.int64[:, ::1], types.int64[:, ::1], types.int32[::1]),
+)
+def _classify(
+    starts: Any,
+    columns: Any,
+    bits: Any,
+    order: Any,
+    out_ciphertext: Any,
+    out_slot: Any,
+    in_ciphertext: Any,
+    in_slot: Any,
+    period: int,
+    latest: Any,
+    found: Any,
+    membership: Any,
+) -> int:
+    """List `(output, input, distance, hash of content)` in `found`, and each entry's diagonal."""
+    count = 0
+    for row in order:
+        target, slot = out_ciphertext[row], out_slot[row]
+        for entry in range(starts[row], starts[row + 1]):
+            source, source_slot = in_ciphertext[columns[entry]], in_slot[columns[entry]]
+            distance = source_slot - slot & period - 1
+            index = latest[source, distance]
+            if index < 0 or found[index, 0] != target:
+                index = latest[source, distance] = count
+                count += 1
+                found[index, 0], found[index, 1], found[index, 2] = target, source, distance
+            mixed = bits[entry] + uint64(slot << 20 | source_slot) * uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ mixed >> uint64(32)) * uint64(0xD6E8FEB86659FD93)
+            mixed = (mixed ^ mixed >> uint64(32)) * uint64(0xD6E8FEB86659FD93)
+            found[index, 3] += types.int64(mixed ^ mixed >> uint64(32))
+            membership[entry] = index
+    return count
+
+
+def _modulus(source: Layout, target: Layout) -> int:
+    """Of distances. Without wrapping, it is large enough that no baby or giant step reaches it."""
+    return min(source.period, target.period) * (1 if source.wraps else 4)
+
+
+def _classified(weights: Map, source: Layout, target: Layout) -> tuple[Indices, NDArray[np.int32]]:
+    matrix, period = weights.matrix, _modulus(source, target)
+    data = matrix.data.real + np.pi * matrix.data.imag if matrix.dtype.kind == "c" else matrix.data
+    found = np.zeros((min(matrix.nnz, target.count * source.count * period), 4), np.int64)
+    membership = np.empty(matrix.nnz, np.int32)
+    count = _classify()(
+        *(indices.astype(np.int32, copy=False) for indices in (matrix.indptr, matrix.indices)),
+        data.view(np.uint64),
+        np.argsort(target.ciphertext, kind="stable"),
+        *(target.ciphertext, target.slot, source.ciphertext, source.slot, period),
+        *(np.full((source.count, period), -1), found, membership),
+    )
+    return found[:count], membership
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """What a term would cost between two layouts."""
+
+    weights: Weights
+    source: Layout
+    target: Layout
+    distances: Indices
+    products: int
+    distinct: int
+
+    @property
+    def modulus(self) -> int:
+        return _modulus(self.source, self.target)
+
+    @property
+    def width(self) -> int:
+        return max(self.source.period, self.target.period)
+
+    @cached_property
+    def plain_period(self) -> int:
+        is_uniform = not isinstance(self.weights, Map) and np.ptp(self.weights) == 0
+        return 1 if is_uniform else self.width
+
+
+def survey(weights: Weights, source: Layout, target: Layout) -> Survey:
+    none = np.zeros(1, np.int64)
+    if not isinstance(weights, Map) and source == target:
+        distinct = min(target.count, len(np.unique(weights))) if target.count > 1 else 1
+        return Survey(weights, source, target, none, target.count, distinct)
+    weights = Map.of(weights)
+    if source.period == target.period == 1 or not weights.matrix.nnz:
+        entries = max(1, weights.matrix.nnz)
+        return Survey(weights, source, target, none, entries, entries)
+    found, _ = _classified(weights, source, target)
+    distances = np.flatnonzero(np.bincount(found[:, 2]))
+    return Survey(weights, source, target, distances, len(found), len(np.unique(found[:, 3])))
+
+
+@dataclass(frozen=True)
+class Split:
+    """Takes a field of a distance's signed digits for the giant step, or for the baby step."""
+
+    low: int
+    high: int
+    field_is_giant: bool
+
+    def steps(self, distances: Indices, term: Survey) -> tuple[Indices, Indices]:
+        def signed(values: Indices, bits: int) -> Indices:
+            half = min(1 << bits, term.modulus) >> 1
+            return (values + half & max(2 * half - 1, 0)) - half
+
+        field = signed(distances - signed(distances, self.low), self.high)
+        babies = signed(distances - field if self.field_is_giant else field, 30)
+        giants = distances - babies & term.modulus - 1
+        return babies, giants if term.source.wraps else signed(giants, 30)
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """The rotations of all of an operation's terms."""
+
+    surveys: tuple[Survey, ...]
+    split: Split
+    babies: tuple[tuple[int, ...], ...]
+    giants: tuple[int, ...]
+
+    @classmethod
+    def of(cls, surveys: Sequence[Survey], split: Split) -> "Schedule":
+        steps = [split.steps(term.distances, term) for term in surveys]
+        babies = tuple(tuple(sorted(set(baby.tolist()))) for baby, _ in steps)
+        giants = tuple(sorted({step for _, giant in steps for step in giant.tolist()}))
+        return cls(tuple(surveys), split, babies, giants)
+
+    @property
+    def width(self) -> int:
+        return max(term.width for term in self.surveys)
+
+    @cached_property
+    def folds(self) -> tuple[int, ...]:
+        period = self.surveys[0].target.period
+        return tuple(period << k for k in range((self.width // period).bit_length() - 1))
+
+    @cached_property
+    def rotates(self) -> bool:
+        return bool(self.folds) or {self.giants, *self.babies} != {(0,)}
+
+    def sketch(self, index: int, source: int, scale: float) -> Term:
+        """A term with the right sizes and no content, for the cost model."""
+        term = self.surveys[index]
+        products = np.broadcast_to(np.int64(0), (term.products, 2))
+        diagonals = np.broadcast_to(np.float32(0), (term.distinct, term.plain_period))
+        return Term(source, self.babies[index], products[0], products, diagonals, scale)
+
+    def build(self, index: int, source: int, scale: float) -> Term:
+        term, babies = self.surveys[index], self.babies[index]
+        count = term.target.count
+        if isinstance(term.weights, Map):
+            found, choice, table = self._tabulate(term, term.weights)
+            baby, giant = self.split.steps(found[:, 2], term)
+            sums = np.searchsorted(self.giants, giant) * count + found[:, 0]
+            operands = np.searchsorted(babies, baby) * term.source.count + found[:, 1]
+        else:
+            operands = sums = np.arange(count)
+            spread = plaintexts(term.weights, term.target, masked=False)
+            table, choice = spread.values, spread.choice
+        order = np.lexsort((operands, sums))
+        starts = np.searchsorted(sums[order], np.arange(len(self.giants) * count + 1))
+        # The folds of a wider term sum this one's repeats as well.
+        table = _shortest(table / (self.width // term.width))
+        if table.shape[1] > 1 and table.dtype.kind == "f":
+            table = table.astype(np.float32)
+        return Term(source, babies, starts, np.stack([operands, choice], 1)[order], table, scale)
+
+    def _tabulate(self, term: Survey, weights: Map) -> tuple[Indices, Indices, NDArray[Any]]:
+        """The diagonals, each one's plaintext, and the plaintexts, turned back by their giants."""
+        matrix = weights.matrix
+        found, membership = _classified(weights, term.source, term.target)
+        hashes, choice = np.unique(found[:, 3], return_inverse=True)
+        baby, giant = self.split.steps(found[:, 2], term)
+        if term.source.period >= term.target.period:
+            slots = term.source.slot[matrix.indices] - baby[membership]
+        else:
+            slots = np.repeat(term.target.slot, np.diff(matrix.indptr)) + giant[membership]
+        table = np.zeros((max(1, len(hashes)), term.width), matrix.dtype)
+        places = choice[membership] * term.width + (slots & term.width - 1)
+        # Two entries may share a slot, one in each of its parts.
+        for part in (np.real, np.imag)[: 1 + (table.dtype.kind == "c")]:
+            values = part(matrix.data)
+            part(table.reshape(-1))[places[values != 0]] = values[values != 0]
+        return found, choice, table
+
+
+def _shortest(table: NDArray[Any]) -> NDArray[Any]:
+    """At the shortest period, but constants stay scalars only if they are real."""
+    while (half := table.shape[1] // 2) > (table.dtype.kind == "c"):
+        if not np.array_equal(table[:, :half], table[:, half:]):
+            break
+        table = table[:, :half]
+    return np.ascontiguousarray(table)
+
+
+def plaintexts(values: NDArray[Any], layout: Layout, masked: bool) -> Bias:
+    """One value for each element. Unless `masked`, empty slots may get any value."""
+    if not masked and np.ptp(values) == 0:
+        return Bias(values[:1, None].copy(), np.zeros(layout.count, np.int64))
+    table = np.append(values, 0)[layout.elements()]
+    numbers: dict[bytes, int] = {}
+    choice = np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in table])
+    return Bias(_shortest(table[np.unique(choice, return_index=True)[1]]), choice)
+
+
+def best_schedule(
+    surveys: Sequence[Survey],
+    baby_cost: float,
+    key_cost: float,
+    hoist_cost: float,
+    product_cost: float,
+) -> Schedule:
+    """In giant steps, for one ciphertext, one key, or one product on the special primes."""
+    bits = max(term.modulus for term in surveys).bit_length() - 1
+    distances = np.concatenate([term.distances for term in surveys])
+    if not distances.any():
+        return Schedule(tuple(surveys), Split(0, 0, True), ((0,),) * len(surveys), (0,))
+    lowest = (
+        int(np.bitwise_or.reduce(distances)) & -int(np.bitwise_or.reduce(distances))
+    ).bit_length() - 1
+
+    def cost(split: Split) -> float:
+        total, giants = 0.0, np.zeros(1 << bits, bool)
+        for term in surveys:
+            baby, giant = split.steps(term.distances, term)
+            giants[giant] = True
+            if turns := np.count_nonzero(np.bincount(baby & term.modulus - 1)[1:]):
+                total += term.source.count * (hoist_cost + baby_cost * turns) + key_cost * turns
+                total += product_cost * term.products
+        return total + np.count_nonzero(giants[1:]) * surveys[0].target.count
+
+    cuts = range(lowest, bits + 1)
+    best = min((Split(low, bits, True) for low in cuts), key=cost)
+    if len(distances) < (1 << bits - lowest) // (1 if surveys[0].source.wraps else 4):
+        fields = [(low, high) for low in cuts for high in cuts if low < high]
+        best = min([best, *(Split(*f, giant) for f in fields for giant in (True, False))], key=cost)
+    return Schedule.of(surveys, best)

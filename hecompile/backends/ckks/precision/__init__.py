@@ -1,0 +1,1 @@
+"""How many bits each value needs, and the modulus chain that provides them."""

@@ -1,0 +1,47 @@
+"""Weights as integers, for exact matrix products, as small as their precision allows."""
+
+from math import ceil, log2
+
+import numpy as np
+
+from hecompile.backends.ckks.maps import Map, Weights
+from hecompile.circuits.ckks.instructions import LARGEST_WEIGHT, IntegerMatrix
+from hecompile.common.arrays import Floats
+from hecompile.crypto.ring.cpu.panels import LARGEST_DIGIT
+
+_LIGHT_WEIGHT = 2**11
+"""A mean size up to which the products' sums seldom have to be closed."""
+
+
+def exact_bits(weights: Weights) -> float:
+    """The scale at which all weights are integers, if that is a modest one."""
+    grains = Map.of(weights).grains if isinstance(weights, Map) or np.ptp(weights) == 0 else None
+    return np.inf if grains is None else -log2(grains[grains > 0].min(initial=1))
+
+
+def exact_scale(weights: Map, available: float, least_bits: float) -> float | None:
+    """`available`, or a whole fraction of it if that is too fine. None if no scale will do."""
+    mean, largest = weights.magnitudes
+    one_digit = LARGEST_DIGIT / largest
+    finest = (min(_LIGHT_WEIGHT / mean, one_digit), one_digit, LARGEST_WEIGHT / largest)
+    fractions = [available / ceil(available / scale) for scale in finest]
+    return next((s for s in fractions if s == available or s >= 2**least_bits), None)
+
+
+def rounded(weights: Map, scale: float) -> IntegerMatrix:
+    matrix = weights.matrix
+    values = np.rint(matrix.data * scale).astype(np.int32)
+    return IntegerMatrix(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), values)
+
+
+def sketch(weights: Map, scale: float) -> IntegerMatrix:
+    """As many weights, of the same mean size."""
+    values = np.broadcast_to(weights.magnitudes[0] * scale, weights.matrix.nnz)
+    return IntegerMatrix(weights.matrix.indptr, weights.matrix.indices, values)
+
+
+def loss(weights: Map, scale: float, x: Floats) -> Floats:
+    """What rounding the weights takes from their product with `x`."""
+    errors = weights.matrix.copy()
+    errors.data -= np.rint(errors.data * scale) / scale
+    return np.asarray(errors @ x)

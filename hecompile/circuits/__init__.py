@@ -1,0 +1,1 @@
+"""Compiled circuits: their instructions, and how to verify, evaluate and simulate them."""

@@ -1,0 +1,1 @@
+"""CKKS circuits: lists of instructions on stacks of ciphertexts."""

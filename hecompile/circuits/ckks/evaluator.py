@@ -1,0 +1,277 @@
+"""Runs a circuit's instructions on a device."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from math import prod
+from typing import Any, assert_never
+
+from hecompile.circuits.ckks import instructions as c
+from hecompile.circuits.ckks.machine import Cache, Machine
+from hecompile.common.arrays import Arrays
+from hecompile.common.progress import announce
+from hecompile.crypto.ring.device import Stack, Window
+from hecompile.crypto.rlwe.wire import INPUT, Packed
+
+WAVE_BYTES = 1 << 28
+
+
+class Evaluator:
+    """A machine and one client's evaluation key."""
+
+    def __init__(self, machine: Machine, key: Arrays) -> None:
+        self.machine, self._device, self._math = machine, machine.device, machine.arithmetic
+        self._ring, self._expanded = machine.ring, Cache(machine.key_room)
+        self._keys, n = {}, self._ring.degree
+        for index, sized in enumerate(machine.circuit.parameters.keys):
+            count, primes = len(sized.digits(self._ring)), sized.basis(self._ring)
+            self._keys[sized.key] = Packed.read(key, str(index), count, n, primes, n)
+
+    def run(self, inputs: Mapping[str, Arrays], final: bool = False) -> Arrays:
+        received, response = self._read(inputs), dict[str, Any]()
+        with self.machine.lock:
+            self.machine.weights.is_open = not final
+            for index, packed in enumerate(self._answer(received)):
+                response |= packed.arrays(str(index))
+        return response
+
+    def _read(self, inputs: Mapping[str, Arrays]) -> dict[str, Packed]:
+        parameters, n = self.machine.circuit.parameters, self._ring.degree
+        received = {}
+        for name, port in parameters.inputs.items():
+            sizes = (port.count, n, self._ring.basis(port.limbs), parameters.tile)
+            received[name] = Packed.read(inputs.get(name, {}), INPUT, *sizes)
+        return received
+
+    def _answer(self, received: Mapping[str, Packed]) -> list[Packed]:
+        return [self._device.pack(*output) for output in self._outputs(received)]
+
+    def _outputs(self, received: Mapping[str, Packed]) -> list[tuple[Stack, tuple[int, ...]]]:
+        """Each output's stack and primes."""
+        results = self.execute(self.machine.circuit.main, received)
+        return [
+            (results[name][:, :, : port.limbs], self._ring.basis(port.limbs))
+            for name, port in self.machine.circuit.parameters.outputs.items()
+        ]
+
+    def execute(self, block: c.Block, inputs: Mapping[str, Packed | Stack]) -> dict[str, Stack]:
+        values: dict[int, Stack] = {}
+        steps, n = block.instructions, self._ring.degree
+        for run in self.machine.runs(block):
+            if run.tiled:
+                for index in run.kept:
+                    shape = steps[index].result
+                    values[index] = self._device.empty(shape.count, shape.parts, shape.limbs, n)
+                shapes = [steps[index].result for index in run.steps]
+                limbs, width = max(s.limbs for s in shapes), sum(s.count * s.parts for s in shapes)
+                tile = self.machine.circuit.parameters.tile
+                windows = self._device.windows(limbs, n, tile, width)
+                self._device.each(
+                    partial(self._run_window, block, run.steps, inputs, values), windows
+                )
+            else:
+                values[run.steps[0]] = self._step(block, run, inputs, values)
+            for index in run.freed:
+                values.pop(index, None)
+            if n > 2**14 and block is self.machine.circuit.main:
+                announce("Evaluating", run.steps[-1] + 1, len(steps))
+        return {name: values[index] for name, index in block.outputs.items()}
+
+    def _run_window(
+        self,
+        block: c.Block,
+        run: list[int],
+        inputs: Mapping[str, Packed],
+        whole: dict[int, Stack],
+        window: Window,
+    ) -> None:
+        """Take one window through a run of instructions while it is in the cache."""
+        first, positions = window.limbs.start, window.positions
+        cut = (..., slice(first, window.limbs.stop), slice(positions.start, positions.stop))
+        values = {index: stack[cut] for index, stack in whole.items()}
+        for index in run:
+            step = block.instructions[index]
+            if limbs := range(first, min(window.limbs.stop, step.result.limbs)):
+                here = Window(limbs, positions)
+                values[index] = self._pointwise(step, inputs, values, here, values.get(index), 1)
+                self._add_bias(step, values[index], limbs, 1)
+
+    def _step(
+        self,
+        block: c.Block,
+        run: c.Run,
+        inputs: Mapping[str, Any],
+        values: dict[int, Stack],
+    ) -> Stack:
+        step = block.instructions[run.steps[0]]
+        limbs = range(step.result.limbs)
+        match step:
+            case c.Receive() if not isinstance(inputs[step.name], Packed):
+                result = inputs[step.name]
+            case c.Diagonals() if not c.is_pointwise(step):
+                result = self._diagonals(step, values, block.stride)
+            case c.Receive() | c.MatrixProduct() | c.Multiply() | c.Diagonals():
+                window = Window(limbs, range(self._ring.degree))
+                result = self._pointwise(step, inputs, values, window, None, block.stride)
+            case c.Rescale():
+                result = self._rescale(step, values[step.source], step.source in run.freed)
+            case c.Raise():
+                sparse = self._switch_last(values[step.source][:, :, :1], c.Key(c.TO_SPARSE, 1))
+                raised = self._math.raise_modulus(sparse, len(limbs))
+                result = self._switch_last(raised, c.Key(c.FROM_SPARSE, step.special))
+            case c.Bootstrap():
+                result = self._bootstrap(step, values[step.source])
+            case _:
+                assert_never(step)
+        self._add_bias(step, result, limbs, block.stride)
+        return result
+
+    def _add_bias(self, step: c.Instruction, x: Stack, limbs: range, stride: int) -> None:
+        if step.bias and not isinstance(step, c.MatrixProduct):
+            machine, primes = self.machine, self._ring.basis(step.result.limbs)
+            plains = machine.plains(step.bias.values, stride, step.result.scale, primes)
+            here = slice(limbs.start, limbs.stop)
+            basis = self._math.tables.basis(primes[here])
+            self._device.add_plain(x, plains[:, :, here], machine.uploaded(step.bias.choice), basis)
+
+    def _pointwise(
+        self,
+        step: c.Instruction,
+        inputs: Mapping[str, Packed],
+        values: dict[int, Stack],
+        window: Window,
+        out: Stack | None,
+        stride: int,
+    ) -> Stack:
+        """`values` and `out` are cut to the window already."""
+        limbs, shape = window.limbs, step.result
+        basis = self._math.tables.basis(self._ring.primes[limbs.start : limbs.stop])
+        if out is None:
+            out = self._device.empty(shape.count, shape.parts, len(limbs), len(window.positions))
+        match step:
+            case c.Receive():
+                self._device.unpack(out, inputs[step.name], window)
+            case c.MatrixProduct():
+                matrix, biases = self.machine.matrix(step.matrix), self.machine.biases(step)
+                biases = None if biases is None else biases[limbs.start : limbs.stop]
+                self._device.matrix_product(out, values[step.source], matrix, biases, basis)
+            case c.Multiply():
+                left, right = values[step.left], values[step.right]
+                addend = None if step.addend is None else values[step.addend]
+                self._device.tensor(out, left, right, step.factor, addend, basis)
+            case c.Diagonals():
+                self._sum_terms(out, step, values, limbs, stride)
+        return out
+
+    def _sum_terms(
+        self, out: Stack, step: c.Diagonals, values: dict[int, Stack], limbs: range, stride: int
+    ) -> None:
+        """Each giant's sum of products. The compiler puts a widest term first."""
+        machine, extended = self.machine, self._ring.basis(step.limbs, step.special)
+        for index, term in enumerate(step.terms):
+            source = values[term.source][:, :, : len(limbs)]
+            if term.babies == (0,):
+                primes, lift = extended[: step.limbs], prod(extended[step.limbs :])
+            else:
+                source = self._babies(source, machine.keys(step, stride).babies[index])
+                primes, lift = extended, 1
+            here = slice(limbs.start, limbs.start + source.shape[2])
+            if index == 0 and source.shape[2] < out.shape[2]:
+                out[:, :, source.shape[2] :] = 0
+            basis, overwrite = self._math.tables.basis(primes[here]), index == 0
+            for plains, starts, products in machine.portions(term, stride, primes, lift):
+                weights = plains[:, :, here]
+                self._device.accumulate(out, source, weights, starts, products, overwrite, basis)
+                overwrite = False
+
+    def _samples(self, key: c.Key) -> Stack:
+        packed = self._keys[key]
+        count, limbs, n = packed.count, len(packed.primes), packed.degree
+
+        def expand(lasting: bool) -> Stack:
+            out = self._device.empty(count, 2, limbs, n, lasting)
+            self._device.unpack(out, packed, Window(range(limbs), range(n)))
+            return out
+
+        return self._expanded.get(key, 16 * count * limbs * n, expand)
+
+    def _in_batches(self, x: Stack, function: Callable[[slice], None], first: int = 0) -> None:
+        step = max(1, self._device.batch_bytes // (8 * prod(x.shape[1:])))
+        stop = first + len(x)
+        self._device.each(
+            function, [slice(i, min(i + step, stop)) for i in range(first, stop, step)]
+        )
+
+    def _babies(self, x: Stack, keys: list[c.Key]) -> Stack:
+        """Every rotation of `x`, extended, from one decomposition."""
+        (count, _, limbs, n), special = x.shape, keys[0].special
+        out = self._device.empty(len(keys) * count, 2, limbs + special, n)
+
+        def rotate(some: slice) -> None:
+            digits = self._math.decompose(x[some, 1:], special)
+            for index, key in enumerate(keys):
+                target = out[index * count : (index + 1) * count][some]
+                if key.step:
+                    self._math.switch(digits, key, self._samples(key), x[some, :1], out=target)
+                else:
+                    self._math.switch(digits[:, :0], key, digits[:0], x[some], out=target)
+
+        self._in_batches(x, rotate)
+        return out
+
+    def _diagonals(self, step: c.Diagonals, values: dict[int, Stack], stride: int) -> Stack:
+        shape, special, n = step.result, step.special, self._ring.degree
+        count, giants = shape.count, len(step.giants)
+        sums = self._device.empty(giants * count, shape.parts, step.limbs + special, n)
+        self._sum_terms(sums, step, values, range(step.limbs), stride)
+        out = self._device.empty(count, shape.parts, shape.limbs, n)
+        keys = self.machine.keys(step, stride)
+
+        def finish(some: slice) -> None:
+            inner = [sums[giant * count : (giant + 1) * count][some] for giant in range(giants)]
+            total = inner.pop()
+            for key in reversed(keys.gaps):
+                after = inner.pop() if inner else None
+                if key.step:
+                    total = self._math.add_rotations(total, [(key, self._samples(key))], after)
+            for group in keys.folds:
+                total = self._math.add_rotations(
+                    total, [(k, self._samples(k)) for k in group], total
+                )
+            self._math.divide(total, special, shape.limbs, out[some])
+
+        self._in_batches(sums[:count], finish)
+        return out
+
+    def _switch_last(self, x: Stack, key: c.Key) -> Stack:
+        return self._math.switch_last(x, key, self._samples(key), x.shape[2])
+
+    def _rescale(self, step: c.Rescale, x: Stack, is_last_use: bool) -> Stack:
+        shape, key = step.result, step.key
+        out = self._device.empty(shape.count, shape.parts, shape.limbs, self._ring.degree)
+        samples = self._samples(key) if step.special else None
+
+        def rescale(some: slice) -> None:
+            if step.special:
+                self._math.switch_last(x[some], key, samples, shape.limbs, out[some])
+            else:
+                self._math.divide(x[some], 0, shape.limbs, out[some])
+
+        # The largest stacks of a batch are held once, not twice, by shrinking as the result grows.
+        wave = max(1, WAVE_BYTES // (8 * prod(x.shape[1:])))
+        for start in range(0, len(x), wave):
+            self._in_batches(x[start : start + wave], rescale, start)
+            if is_last_use and len(x) > wave:
+                self._device.discard(x[start : start + wave])
+        return out
+
+    def _bootstrap(self, step: c.Bootstrap, x: Stack) -> Stack:
+        assert self.machine.circuit.bootstrap
+        block = self.machine.circuit.bootstrap.block
+        out = self._device.empty(len(x), 2, step.result.limbs, self._ring.degree)
+        # Even the last request may bootstrap many times.
+        was_open, self.machine.weights.is_open = self.machine.weights.is_open, True
+        for index in range(len(x)):
+            (fresh,) = self.execute(block, {INPUT: x[index : index + 1]}).values()
+            out[index : index + 1] = fresh
+        self.machine.weights.is_open = was_open
+        return out

@@ -1,0 +1,344 @@
+"""The compiled circuit: a typed list of instructions on stacks of ciphertexts.
+
+A ciphertext holds `slots / rows` features of `rows` rows. One row's features lie `stride` slots
+apart: feature `f` of row `r` is slot `f * rows + r`, or, if the rows are in runs, slot
+`r * slots / rows + f`. Rotations and periods count features. An instruction names its operands by
+their position in the list, and reads only as many of their limbs as it works on.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, groupby, pairwise
+from typing import Any
+
+from numpy.typing import NDArray
+
+from hecompile.common.arrays import Floats, Indices
+from hecompile.crypto.ring.ring import Ring
+
+SQUARE, TO_SPARSE, FROM_SPARSE = "square", "to sparse", "from sparse"
+ROTATE, CONJUGATE = "rotate", "conjugate"
+LARGEST_WEIGHT = 2**30
+"""Of an `IntegerMatrix`."""
+
+
+@dataclass(frozen=True, order=True)
+class Key:
+    """Names a key-switching key."""
+
+    purpose: str
+    special: int
+    step: int = 0  # in slots
+    slack: int = 0  # as in `Ring.digits`
+
+
+@dataclass(frozen=True)
+class Shape:
+    count: int
+    parts: int
+    limbs: int
+    scale: float
+    period: int
+    """The features repeat after this many."""
+
+
+@dataclass(frozen=True, eq=False)
+class Bias:
+    values: NDArray[Any]  # [distinct plaintexts, period]
+    choice: Indices  # [count]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Instruction:
+    result: Shape
+    bias: Bias | None = None
+    """Added last, at the result's scale."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Unary(_Instruction):
+    source: int
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True, eq=False)
+class Receive(_Instruction):
+    name: str
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerMatrix:
+    """Compressed sparse rows."""
+
+    starts: NDArray[Any]
+    columns: NDArray[Any]
+    weights: NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixProduct(_Unary):
+    """Each result is an integer combination of the source's ciphertexts."""
+
+    matrix: IntegerMatrix
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """The products that one source gives a `Diagonals`.
+
+    Sum `giant * count + ciphertext` takes the products `starts[sum]` to `starts[sum + 1]`.
+    Each is a pair: `baby * source count + source ciphertext`, and a row of `diagonals`.
+    """
+
+    source: int
+    babies: tuple[int, ...]
+    starts: Indices
+    products: Indices
+    diagonals: NDArray[Any]  # [distinct plaintexts, period]
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonals(_Instruction):
+    """A linear map: rotate by the babies, multiply and sum, rotate by the giants and sum.
+
+    Then each fold adds a rotation of the sum to itself, `conjugate` adds its conjugate, and it
+    is divided by its primes from `result.limbs` to `limbs`.
+    """
+
+    terms: tuple[Term, ...]
+    limbs: int
+    giants: tuple[int, ...] = (0,)
+    folds: tuple[int, ...] = ()
+    conjugate: bool = False
+    special: int = 0
+    """The special primes of its keys; 0 if it needs none."""
+    slack: int = 0
+    """Of the keys after the products, as in `Ring.digits`."""
+    hoists_folds: bool = False
+    """Whether two folds share one decomposition, at the price of a third key."""
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return tuple(term.source for term in self.terms)
+
+    @property
+    def gaps(self) -> list[int]:
+        """Horner's rule turns the giants by their differences, so equal gaps share a key."""
+        return [after - before for before, after in pairwise((0, *self.giants))]
+
+    def keys(self, stride: int, slots: int) -> "Rotations":
+        def rotations(turns: Iterable[int], slack: int) -> list[Key]:
+            return [Key(ROTATE, self.special, turn * stride % slots, slack) for turn in turns]
+
+        size = 1 + self.hoists_folds
+        groups = [self.folds[i : i + size] for i in range(0, len(self.folds), size)]
+        folds = [rotations(dict.fromkeys((*group, sum(group))), self.slack) for group in groups]
+        folds += [[Key(CONJUGATE, self.special, 0, self.slack)]] * self.conjugate
+        babies = [rotations(term.babies, 0) for term in self.terms]
+        return Rotations(babies, rotations(self.gaps, self.slack), folds)
+
+
+@dataclass(frozen=True)
+class Rotations:
+    """The keys of a `Diagonals`. A rotation by 0 is listed, but needs no key."""
+
+    babies: list[list[Key]]
+    gaps: list[Key]
+    folds: list[list[Key]]
+
+    @property
+    def needed(self) -> set[Key]:
+        keys = chain(*self.babies, self.gaps, *self.folds)
+        return {key for key in keys if key.step or key.purpose != ROTATE}
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply(_Instruction):
+    """`factor * left * right + addend`, in three parts."""
+
+    left: int
+    right: int
+    factor: int
+    addend: int | None
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return (self.left, self.right, *(() if self.addend is None else (self.addend,)))
+
+
+@dataclass(frozen=True, eq=False)
+class Rescale(_Unary):
+    """Relinearize if `special` is not 0, and divide by the limbs that the result lacks."""
+
+    special: int
+    slack: int
+
+    @property
+    def key(self) -> Key:
+        return Key(SQUARE, self.special, slack=self.slack)
+
+
+@dataclass(frozen=True, eq=False)
+class Raise(_Unary):
+    """Read the first limb as an integer, under a sparse secret so that it wraps few times."""
+
+    special: int
+
+
+@dataclass(frozen=True, eq=False)
+class Bootstrap(_Unary):
+    """Run the circuit's `bootstrap` on each ciphertext."""
+
+
+Instruction = Receive | MatrixProduct | Diagonals | Multiply | Rescale | Raise | Bootstrap
+
+
+def is_pointwise(step: Instruction) -> bool:
+    """Whether each position of each limb can be computed by itself."""
+    if isinstance(step, Diagonals):
+        return not step.special and step.limbs == step.result.limbs
+    return isinstance(step, Receive | MatrixProduct | Multiply)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One instruction, or if `tiled`, pointwise ones that go through the cache together."""
+
+    tiled: bool
+    steps: list[int]
+    kept: list[int]  # the results that outlive it
+    freed: set[int]  # the values that nothing after it reads
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    instructions: tuple[Instruction, ...]
+    outputs: Mapping[str, int]
+    stride: int
+
+    def last_uses(self) -> dict[int, int]:
+        """The last instruction to read each value; past the end for outputs."""
+        reads = {s: i for i, step in enumerate(self.instructions) for s in step.sources}
+        return reads | dict.fromkeys(self.outputs.values(), len(self.instructions))
+
+    def runs(self, tiled: bool) -> list[Run]:
+        steps, last, runs = self.instructions, self.last_uses(), []
+        for pointwise, group in groupby(
+            range(len(steps)), lambda i: tiled and is_pointwise(steps[i])
+        ):
+            for run in [list(group)] if pointwise else [[index] for index in group]:
+                kept = [index for index in run if last.get(index, 0) > run[-1]]
+                freed = {s for index in run for s in steps[index].sources if last[s] <= run[-1]}
+                runs.append(Run(pointwise, run, kept, freed))
+        return runs
+
+    def keys(self, slots: int) -> list[tuple[Key, int]]:
+        """Every key switch's key, and the limbs that it works on."""
+        uses = []
+        for step in self.instructions:
+            match step:
+                case Diagonals(special=special) if special:
+                    uses += [
+                        (key, step.limbs) for key in sorted(step.keys(self.stride, slots).needed)
+                    ]
+                case Rescale(special=special) if special:
+                    uses.append((step.key, self.instructions[step.source].result.limbs))
+                case Raise():
+                    uses.append((Key(TO_SPARSE, 1), 1))
+                    uses.append((Key(FROM_SPARSE, step.special), step.result.limbs))
+        return uses
+
+
+@dataclass(frozen=True, eq=False)
+class Port:
+    """How an input or output lies in its ciphertexts. A slot holds `value / unit`."""
+
+    elements: Indices  # [count, period]; -1 where a slot is empty
+    unit: Floats  # [size]
+    limbs: int
+    scale: float
+    paired: bool = False
+    """Whether every second row of `elements` is the imaginary part of the one before."""
+
+    @property
+    def count(self) -> int:
+        return len(self.elements) >> self.paired
+
+
+@dataclass(frozen=True)
+class SizedKey:
+    key: Key
+    limbs: int
+
+    def digits(self, ring: Ring) -> list[tuple[int, int]]:
+        return ring.digits(self.limbs, self.key.special, self.key.slack)
+
+    def basis(self, ring: Ring) -> tuple[int, ...]:
+        return ring.basis(self.limbs, self.key.special)
+
+
+def sized_keys(blocks: Sequence[Block], slots: int) -> tuple[SizedKey, ...]:
+    """Only the keys that are used, each no longer than its highest use."""
+    longest: dict[Key, int] = {}
+    for key, limbs in (use for block in blocks for use in block.keys(slots)):
+        longest[key] = max(longest.get(key, 0), limbs)
+    return tuple(SizedKey(key, limbs) for key, limbs in longest.items())
+
+
+@dataclass(frozen=True, eq=False)
+class Parameters:
+    """All that a client needs. It holds no weights."""
+
+    ring: Ring
+    security: int
+    rows: int
+    stride: int
+    """`rows`, or 1."""
+    tile: int
+    """Requests list this many positions of every ciphertext together."""
+    keys: tuple[SizedKey, ...]
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+    limits: Mapping[str, float]
+    """An output beyond its limit has diverged."""
+    fillers: Mapping[str, Floats]
+    """A harmless row for each input, to fill a chunk with; if empty, its first row is repeated."""
+    public_key: bool
+
+    @property
+    def has_rows_in_runs(self) -> bool:
+        return self.stride < self.rows
+
+    @property
+    def expanded_key_bytes(self) -> int:
+        limbs = sum(len(key.digits(self.ring)) * len(key.basis(self.ring)) for key in self.keys)
+        return 16 * self.ring.degree * limbs
+
+
+@dataclass(frozen=True, eq=False)
+class Refresh:
+    """The bootstrapping circuit, and how the simulator stands in for it."""
+
+    block: Block
+    wrap: float
+    """A value `x` comes back as `sin(2 pi x / wrap) * wrap / (2 pi)`."""
+    noise: float
+
+
+@dataclass(frozen=True, eq=False)
+class Circuit:
+    parameters: Parameters
+    main: Block
+    bootstrap: Refresh | None
+    working_bytes: int
+    """The ciphertexts that are alive at the worst moment."""
+    cache_bytes: int
+    """What expanded keys and encoded weights may take. The rest are made as they are used."""

@@ -1,0 +1,180 @@
+"""Checks on what a file declares. Kernels trust their sizes, and a client its parameters."""
+
+from math import isclose, isfinite, prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hecompile.circuits.ckks import instructions as c
+from hecompile.crypto.ring.ring import MAX_TERMS, SPARSE_DEGREE, Ring
+from hecompile.errors import FileError
+
+_MOST_KEYS = 10_000
+
+
+def _require(condition: object, what: str) -> None:
+    if not condition:
+        raise FileError(f"the program is not valid ({what}); compile it again")
+
+
+def _divides(part: int, whole: int) -> bool:
+    return part > 0 and whole % part == 0
+
+
+def _within(indices: NDArray[Any], kind: type, low: int, high: int) -> bool:
+    is_inside = not indices.size or (low <= int(indices.min()) and int(indices.max()) < high)
+    return indices.dtype == kind and is_inside
+
+
+def _are_starts(starts: NDArray[Any], count: int, total: int) -> bool:
+    is_shaped = starts.shape == (count + 1,) and _within(starts, np.int64, 0, total + 1)
+    return is_shaped and bool((np.diff(starts) >= 0).all())
+
+
+def _fits(ring: Ring, sized: c.SizedKey) -> bool:
+    special = sized.key.special
+    if not (1 <= sized.limbs <= len(ring.primes) and 1 <= special <= len(ring.special)):
+        return False
+    digits = sized.digits(ring)
+    return max(len(digits), special, *(stop - start for start, stop in digits)) <= MAX_TERMS
+
+
+def check_parameters(parameters: c.Parameters) -> None:
+    ring, keys = parameters.ring, parameters.keys
+    ring.check(parameters.security)
+    _require(_divides(parameters.rows, ring.slots), "rows")
+    _require(parameters.stride in (1, parameters.rows), "a stride")
+    _require(parameters.tile >= 64 and _divides(parameters.tile, ring.degree), "tile")
+    _require(len({sized.key for sized in keys}) == len(keys) <= _MOST_KEYS, "keys")
+    _require(ring.special or not parameters.public_key, "public key")
+    for sized in keys:
+        _require(_fits(ring, sized), "a key's size")
+        if sized.key.purpose == c.TO_SPARSE:
+            # Under any larger modulus or smaller ring, this key would give the secret away.
+            is_analysed = (ring.degree, parameters.security) == (SPARSE_DEGREE, 128)
+            is_least = (sized.key, sized.limbs) == (c.Key(c.TO_SPARSE, 1), 1)
+            _require(is_analysed and is_least, "an unsafe bootstrapping key")
+    for port in (*parameters.inputs.values(), *parameters.outputs.values()):
+        _require(port.elements.ndim == 2 and port.unit.ndim == 1, "a layout")
+        _require(len(port.elements) == port.count << port.paired, "a layout")
+        _require(_within(port.elements, np.int64, -1, len(port.unit)), "a layout")
+        _require(_divides(port.elements.shape[1] * parameters.rows, ring.slots), "a period")
+        _require(1 <= port.limbs <= len(ring.primes) and isfinite(port.scale), "a level")
+
+
+def _check_plaintexts(values: NDArray[Any], period: int) -> None:
+    _require(values.ndim == 2 and _divides(values.shape[1], period), "a plaintext's period")
+    _require(np.isfinite(values.sum()), "a weight is not finite")
+
+
+def _check_diagonals(step: c.Diagonals, sources: list[c.Shape], features: int) -> None:
+    shape, sums = step.result, len(step.giants) * step.result.count
+    turns = [*step.giants, *step.folds, *(baby for term in step.terms for baby in term.babies)]
+    _require(step.special or not (any(turns) or step.folds or step.conjugate), "a rotation")
+    _require(
+        step.giants and all(step.gaps[1:]) and (step.special or len(step.giants) == 1), "giants"
+    )
+    _require(0 <= step.limbs - shape.limbs <= MAX_TERMS - step.special, "a division")
+    _require(sources and sources[0].parts == shape.parts, "parts")
+    _require(shape.parts == 2 or not step.special, "parts")
+    for term, source in zip(step.terms, sources, strict=True):
+        _check_plaintexts(term.diagonals, features)
+        _require(source.limbs >= step.limbs and source.parts <= shape.parts, "a term's level")
+        _require(term.products.ndim == 2 and term.products.shape[1] == 2, "products")
+        _require(_are_starts(term.starts, sums, len(term.products)), "sums")
+        operands, choices = term.products.T
+        _require(_within(operands, np.int64, 0, len(term.babies) * source.count), "operands")
+        _require(_within(choices, np.int64, 0, len(term.diagonals)), "plaintexts")
+
+
+def _check_step(step: c.Instruction, sources: list[c.Shape], ring: Ring, features: int) -> None:
+    shape = step.result
+    _require(
+        shape.count > 0 and shape.parts in (2, 3) and 0 < shape.limbs <= len(ring.primes), "a shape"
+    )
+    _require(_divides(shape.period, features), "a period")
+    if step.bias:
+        _check_plaintexts(step.bias.values, shape.period)
+        _require(step.bias.choice.shape == (shape.count,), "a bias")
+        _require(_within(step.bias.choice, np.int64, 0, len(step.bias.values)), "a bias")
+    if not isinstance(step, c.Raise | c.Bootstrap):
+        _require(all(source.limbs >= shape.limbs for source in sources), "a level")
+    if not isinstance(step, c.Diagonals | c.MatrixProduct):
+        _require(all(source.count == shape.count for source in sources), "a count")
+    match step:
+        case c.Diagonals():
+            _check_diagonals(step, sources, features)
+            working = shape.scale * prod(ring.primes[shape.limbs : step.limbs])
+            pairs = zip(step.terms, sources, strict=True)
+            _require(all(isclose(t.scale * s.scale, working) for t, s in pairs), "a scale")
+        case c.MatrixProduct(matrix=matrix):
+            _require(sources[0].parts == shape.parts, "parts")
+            _require(
+                matrix.weights.shape == matrix.columns.shape == (len(matrix.columns),), "a matrix"
+            )
+            _require(_are_starts(matrix.starts, shape.count, len(matrix.columns)), "a matrix")
+            _require(_within(matrix.columns, np.int32, 0, sources[0].count), "a matrix")
+            largest = c.LARGEST_WEIGHT
+            _require(_within(matrix.weights, np.int32, -largest, largest + 1), "an inexact product")
+        case c.Multiply():
+            left, right, *addend = sources
+            _require((left.parts, right.parts, shape.parts) == (2, 2, 3), "parts")
+            scales = [left.scale * right.scale, *(source.scale for source in addend)]
+            _require(
+                step.factor in (1, 2) and all(isclose(s, shape.scale) for s in scales), "a scale"
+            )
+        case c.Rescale():
+            (source,) = sources
+            dropped = ring.primes[shape.limbs : source.limbs]
+            _require((source.parts, shape.parts) == (3 if step.special else 2, 2), "parts")
+            _require(0 < len(dropped) + step.special <= MAX_TERMS, "a division")
+            _require(isclose(source.scale, shape.scale * prod(dropped)), "a scale")
+        case _:
+            _require(all(source.parts == 2 for source in (shape, *sources)), "parts")
+
+
+def _check_block(block: c.Block, parameters: c.Parameters) -> None:
+    ring, shapes = parameters.ring, [step.result for step in block.instructions]
+    _require(_divides(block.stride, ring.slots), "a stride")
+    for index, step in enumerate(block.instructions):
+        _require(all(0 <= source < index for source in step.sources), "the order of instructions")
+        _check_step(
+            step, [shapes[source] for source in step.sources], ring, ring.slots // block.stride
+        )
+    _require(all(0 <= index < len(shapes) for index in block.outputs.values()), "an output")
+    sizes = {sized.key: sized.limbs for sized in parameters.keys}
+    _require(
+        all(sizes.get(key, 0) >= limbs for key, limbs in block.keys(ring.slots)), "a missing key"
+    )
+
+
+def check_circuit(circuit: c.Circuit) -> None:
+    parameters, main = circuit.parameters, circuit.main
+    check_parameters(parameters)
+    _check_block(main, parameters)
+    _require(
+        main.stride == parameters.stride and main.outputs.keys() == parameters.outputs.keys(),
+        "outputs",
+    )
+    _require(
+        parameters.tile == parameters.ring.degree or main.stride == parameters.ring.slots, "tile"
+    )
+    ports = [
+        (parameters.outputs[name], main.instructions[i].result) for name, i in main.outputs.items()
+    ]
+    if circuit.bootstrap:
+        _check_block(circuit.bootstrap.block, parameters)
+    for step in main.instructions:
+        if isinstance(step, c.Receive):
+            _require(step.name in parameters.inputs, "an input")
+            ports.append((parameters.inputs[step.name], step.result))
+        elif isinstance(step, c.Bootstrap):
+            _require(circuit.bootstrap, "a bootstrap")
+            assert circuit.bootstrap
+            needed = (s.result for s in circuit.bootstrap.block.instructions if not s.sources)
+            given = main.instructions[step.source].result
+            _require(all((s.count, s.limbs) == (1, given.limbs) for s in needed), "a bootstrap")
+    for port, shape in ports:
+        declared = (port.count, port.elements.shape[1], port.limbs, 2)
+        _require(declared == (shape.count, shape.period, shape.limbs, shape.parts), "a port")

@@ -1,0 +1,1 @@
+"""TFHE circuits: sums and table lookups, run by concrete-python."""

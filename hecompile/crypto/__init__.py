@@ -1,0 +1,1 @@
+"""Lattice cryptography. It knows no circuit, file or model."""

@@ -1,0 +1,105 @@
+"""Memory for stacks. Fresh pages cost more than the arithmetic on them, so buffers are reused."""
+
+import ctypes
+import mmap
+import sys
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import numpy as np
+import psutil
+
+from hecompile.common.arrays import Floats
+
+IDLE_BYTES = 3 << 29
+_LINE, _HUGE_PAGE = 64, 2 << 20
+_SLAB = 4 * _HUGE_PAGE
+_LARGEST_LISTED = 16 << 20
+
+_Loan = tuple[memoryview, Callable[[], object]]
+"""A buffer, and the call that gives it back."""
+
+
+def _aligned(size: int, boundary: int) -> memoryview:
+    space = np.empty(size + boundary, np.uint8)
+    return space.data[-space.ctypes.data % boundary :][:size]
+
+
+def _odd_lines(size: int) -> int:
+    """Rows a power of two apart would compete for the same cache sets."""
+    return size | _LINE if size >= 4 * _LINE else size
+
+
+def discard(x: Floats) -> None:
+    """Give the pages under a run of whole items back to the system, where it can take them."""
+    start = x.ctypes.data + -x.ctypes.data % _HUGE_PAGE
+    size = (x.ctypes.data + len(x) * x.strides[0] - start) // _HUGE_PAGE * _HUGE_PAGE
+    if size > 0 and sys.platform == "linux":
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+class _Arena:
+    """Large buffers of any size share one stretch of pages, each in the first gap that it fits."""
+
+    def __init__(self) -> None:
+        self._ends: dict[int, int] = {}  # of the buffers that are out, by their starts
+        self._lock = threading.Lock()
+
+    @cached_property
+    def _space(self) -> memoryview:
+        return _aligned(min(IDLE_BYTES, psutil.virtual_memory().total // 4), _HUGE_PAGE)
+
+    def lend(self, size: int) -> _Loan:
+        with self._lock:
+            start = 0
+            for taken, end in sorted(self._ends.copy().items()):
+                if start + size <= taken:
+                    break
+                start = end
+            if start + size > len(self._space):
+                return _aligned(size, _HUGE_PAGE), lambda: None
+            self._ends[start] = start + size + -size % _HUGE_PAGE
+        return self._space[start : start + size], partial(self._ends.pop, start)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._idle: defaultdict[int, list[memoryview]] = defaultdict(list)
+        self._slab, self._lock, self._arena = memoryview(b""), threading.Lock(), _Arena()
+
+    def _allocate(self, size: int) -> memoryview:
+        """Numpy asks for huge pages only for large arrays, so small ones are cut from a slab."""
+        if size > _SLAB // 4:
+            return _aligned(size, _HUGE_PAGE)
+        with self._lock:
+            if size > len(self._slab):
+                self._slab = _aligned(_SLAB, _HUGE_PAGE)
+            piece, self._slab = self._slab[:size], self._slab[size + -size % _LINE :]
+        return piece
+
+    def _lend(self, size: int) -> _Loan:
+        """Small buffers are many, so they wait in a list for each power of two."""
+        if size > _LARGEST_LISTED:
+            return self._arena.lend(size)
+        size = 1 << (size - 1).bit_length()
+        idle = self._idle[size]
+        try:
+            buffer = idle.pop()
+        except IndexError:
+            buffer = self._allocate(size)
+        return buffer, partial(idle.append, buffer)
+
+    def empty(self, count: int, parts: int, limbs: int, n: int, lasting: bool) -> Floats:
+        row = _odd_lines(8 * n)
+        strides = (_odd_lines(parts * limbs * row), limbs * row, row, 8)
+        shape, size = (count, parts, limbs, n), max(count * strides[0], _LINE)
+        if lasting:
+            return np.ndarray(shape, np.float64, self._allocate(size), 0, strides)
+        buffer, give_back = self._lend(size)
+        # Views keep alive the first array that was made over a buffer.
+        owner = np.frombuffer(buffer, np.float64)
+        weakref.finalize(owner, give_back).atexit = False
+        return np.ndarray(shape, np.float64, owner, 0, strides)

@@ -1,0 +1,269 @@
+"""A numba type for eight float64 lanes, and memory access by address.
+
+LLVM's own vectorizer gives up on short strides and on loops that carry many sums. Spelling the
+vectors out makes the speed certain, and LLVM maps them to whatever registers the machine has.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from hecompile.crypto.ring.modular import fma
+
+LANES = 8
+VECTOR_BYTES = 8 * LANES
+
+_DOUBLE, _INT16, _INT32, _INT64 = ir.DoubleType(), *map(ir.IntType, (16, 32, 64))
+_VECTOR = ir.VectorType(_DOUBLE, LANES)
+_INTEGERS, _WORDS = ir.VectorType(_INT32, 2 * LANES), ir.VectorType(_INT64, LANES)
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, lanes: Any) -> None:
+        super().__init__(str(lanes))
+        self.lanes = lanes
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, kind.lanes)
+
+
+_vector, _integers = VectorType(_VECTOR), VectorType(_INTEGERS)
+
+
+def _primitive(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn a function of an LLVM builder and values into one that kernels can call."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def stub(*_: Any) -> None:
+            raise NotImplementedError(f"{emit.__name__} exists only in compiled code")
+
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            cast = zip(values, signature.args, arguments, strict=True)
+            value = emit(builder, *(context.cast(builder, *triple) for triple in cast))
+            return context.get_dummy_value() if result is types.void else value
+
+        typers = [lambda: result, lambda a: result, lambda a, b: result, lambda a, b, c: result]
+        type_callable(stub)(lambda _: typers[len(arguments)])
+        lower_builtin(stub, *[types.Any] * len(arguments))(lower)
+        return stub
+
+    return define
+
+
+def _shuffle(builder: Any, lanes: Sequence[int], first: Any, second: Any = None) -> Any:
+    mask = ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes))
+    return builder.shuffle_vector(first, first if second is None else second, mask)
+
+
+def _widened(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    if isinstance(value.type, ir.VectorType):
+        return value
+    blank = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+    return _shuffle(builder, [0] * lanes, builder.insert_element(blank, value, _INT32(0)))
+
+
+def _read(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def _write(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def _define_operator(function: Any, instruction: str) -> None:
+    def lower(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        return getattr(builder, instruction)(*(_widened(builder, value) for value in values))
+
+    type_callable(function)(lambda _: lambda a, b: _vector if a == _vector else None)
+    lower_builtin(function, VectorType, VectorType)(lower)
+    lower_builtin(function, VectorType, types.float64)(lower)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+type_callable(operator.neg)(lambda _: lambda a: _vector if a == _vector else None)
+lower_builtin(operator.neg, VectorType)(lambda _c, builder, _s, values: builder.fneg(*values))
+type_callable(fma)(lambda _: lambda a, b, c: _vector if _vector in (a, b, c) else types.float64)
+
+
+@lower_builtin(fma, types.Any, types.Any, types.Any)  # type: ignore[untyped-decorator]
+def _lower_fma(_context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    if signature.return_type != _vector:
+        return builder.fma(*values)
+    return _call(builder, f"llvm.fma.v{LANES}f64", _VECTOR, *(_widened(builder, v) for v in values))
+
+
+splat = _primitive(_vector, types.float64)(_widened)
+load = _primitive(_vector, types.int64)(lambda builder, at: _read(builder, at, _VECTOR))
+load_one = _primitive(types.float64, types.int64)(lambda builder, at: _read(builder, at, _DOUBLE))
+load_word = _primitive(types.uint64, types.int64)(lambda builder, at: _read(builder, at, _INT64))
+store = _primitive(types.void, types.int64, _vector)(_write)
+store_one = _primitive(types.void, types.int64, types.float64)(_write)
+store_word = _primitive(types.void, types.int64, types.uint64)(_write)
+
+
+def _prefetcher(locality: int) -> Any:
+    def emit(builder: Any, address: Any) -> None:
+        pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+        hints = (_INT32(0), _INT32(locality), _INT32(1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *hints)
+
+    return _primitive(types.void, types.int64)(emit)
+
+
+prefetch, prefetch_far = _prefetcher(3), _prefetcher(2)  # into the first cache, and the second
+
+
+@_primitive(types.int64, types.int64, types.int64)
+def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
+    pointer = builder.inttoptr(address, _INT64.as_pointer())
+    return builder.atomic_rmw("add", pointer, amount, "seq_cst")
+
+
+@_primitive(types.int64, types.int64)
+def observe(builder: Any, address: Any) -> Any:
+    """Read a counter that another thread changes."""
+    return builder.load_atomic(builder.inttoptr(address, _INT64.as_pointer()), "acquire", 8)
+
+
+SCRATCH_BYTES = 8192
+
+
+@_primitive(types.int64)
+def scratch(builder: Any) -> Any:
+    """The address of `SCRATCH_BYTES` on the calling function's stack."""
+    # Numba's own helper would fill it with zeros, which takes LLVM seconds to compile.
+    with builder.goto_entry_block():
+        space = builder.alloca(ir.ArrayType(ir.IntType(8), SCRATCH_BYTES))
+    space.align = VECTOR_BYTES
+    return builder.ptrtoint(space, _INT64)
+
+
+@_primitive(_vector, types.int64, types.int64)
+def gather(builder: Any, base: Any, indices: Any) -> Any:
+    """The numbers at `base` that the next `LANES` 16-bit offsets at `indices` name."""
+    result = ir.Constant(_VECTOR, ir.Undefined)
+    for lane in range(LANES):
+        offset = _read(builder, builder.add(indices, _INT64(2 * lane)), _INT16)
+        value = _read(builder, builder.add(base, builder.zext(offset, _INT64)), _DOUBLE)
+        result = builder.insert_element(result, value, _INT32(lane))
+    return result
+
+
+def _half_loader(shift: int) -> Any:
+    """A load of 32 bits from each of the next `LANES` words, plus an integer."""
+
+    def emit(builder: Any, address: Any, addend: Any) -> Any:
+        words = builder.lshr(_read(builder, address, _WORDS), _WORDS([shift] * LANES))
+        # Setting the exponent of 2**52 converts an integer, which AVX2 has no instruction for.
+        halves = builder.and_(words, _WORDS([2**32 - 1] * LANES))
+        offset = builder.bitcast(builder.or_(halves, _WORDS([1075 << 52] * LANES)), _VECTOR)
+        return builder.fadd(offset, _widened(builder, builder.fsub(addend, _DOUBLE(2.0**52))))
+
+    return _primitive(_vector, types.int64, types.float64)(emit)
+
+
+load_low_halves, load_high_halves = _half_loader(0), _half_loader(32)
+
+
+@_primitive(_vector, _vector, _vector)
+def larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def spread_loader(run: int, stride: int = 1, start: int = 0) -> Any:
+    """A load that takes every `stride`-th number from `start`, and repeats each `run` times."""
+
+    def emit(builder: Any, address: Any) -> Any:
+        numbers = _read(builder, address, ir.VectorType(_DOUBLE, LANES // run * stride))
+        return _shuffle(builder, [start + lane // run * stride for lane in range(LANES)], numbers)
+
+    return _primitive(_vector, types.int64)(emit)
+
+
+def dealers(run: int) -> tuple[Any, Any]:
+    """A load that deals runs of `run` numbers to four vectors in turn, and the store back."""
+    hands = [[i for i in range(4 * LANES) if i // run % 4 == hand] for hand in range(4)]
+    dealt = [i for hand in hands for i in hand]
+    four = types.UniTuple(_vector, 4)
+
+    def deal(builder: Any, address: Any) -> Any:
+        numbers = _read(builder, address, ir.VectorType(_DOUBLE, 4 * LANES))
+        return cgutils.pack_array(builder, [_shuffle(builder, hand, numbers) for hand in hands])
+
+    def collect(builder: Any, address: Any, values: Any) -> None:
+        a, b, c, d = cgutils.unpack_tuple(builder, values, 4)
+        halves = [_shuffle(builder, range(2 * LANES), *pair) for pair in ((a, b), (c, d))]
+        order = [dealt.index(i) for i in range(4 * LANES)]
+        _write(builder, address, _shuffle(builder, order, *halves))
+
+    return _primitive(four, types.int64)(deal), _primitive(types.void, types.int64, four)(collect)
+
+
+# Sixteen lanes of 32 bits, each a pair of 16-bit numbers or a sum of their products.
+SUM_MIDDLE = 2**31
+"""Where a sum starts, so that it reads as an unsigned half of a word."""
+new_sums = _primitive(_integers)(lambda _: _INTEGERS([SUM_MIDDLE] * 2 * LANES))
+load_pairs = _primitive(_integers, types.int64)(lambda builder, at: _read(builder, at, _INTEGERS))
+store_sums = _primitive(types.void, types.int64, _integers)(_write)
+
+
+@_primitive(_integers, _integers, _integers, types.int64)
+def add_pair_products(builder: Any, sums: Any, pairs: Any, address: Any) -> Any:
+    """Add each pair's dot product with the pair at `address`: one instruction on x86."""
+    weights = _widened(builder, _read(builder, address, _INT32), 2 * LANES)
+    narrow, wide = (ir.VectorType(kind, 4 * LANES) for kind in (_INT16, _INT32))
+    products = builder.mul(
+        *(builder.sext(builder.bitcast(v, narrow), wide) for v in (pairs, weights))
+    )
+    even, odd = (_shuffle(builder, range(first, 4 * LANES, 2), products) for first in (0, 1))
+    return builder.add(sums, builder.add(even, odd))
+
+
+@_primitive(types.void, types.int64, types.UniTuple(_vector, 4), types.UniTuple(types.int64, 2))
+def store_fields(builder: Any, address: Any, vectors: Any, field: Any) -> None:
+    """Fill each word with the bits `(start, width)` of four mantissas, less half their range."""
+    start, width = cgutils.unpack_tuple(builder, field, 2)
+    words, shorts = _WORDS(None), ir.VectorType(_INT16, 4 * LANES)
+    for place, vector in enumerate(cgutils.unpack_tuple(builder, vectors, 4)):
+        bits = builder.lshr(builder.bitcast(vector, _WORDS), _widened(builder, start))
+        bits = builder.and_(bits, _WORDS([0xFFFF] * LANES))
+        words = builder.or_(words, builder.shl(bits, _WORDS([16 * place] * LANES)))
+    size = builder.shl(_INT64(1), width)
+    mask, middle = (
+        _widened(builder, builder.trunc(value, _INT16), 4 * LANES)
+        for value in (builder.sub(size, _INT64(1)), builder.lshr(size, _INT64(1)))
+    )
+    fields = builder.and_(builder.bitcast(words, shorts), mask)
+    _write(builder, address, builder.sub(fields, middle))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def row(_typing: Any, array: Any, index: Any) -> Any:
+    """The address of `array[index]`, where `index` is a tuple of leading indices."""
+
+    def lower(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        fields = context.make_array(array)(context, builder, values[0])
+        strides = cgutils.unpack_tuple(builder, fields.strides)
+        address = builder.ptrtoint(fields.data, _INT64)
+        indices = cgutils.unpack_tuple(builder, values[1])
+        for value, kind, stride in zip(indices, index, strides, strict=False):
+            step = builder.mul(context.cast(builder, value, kind, types.int64), stride)
+            address = builder.add(address, step)
+        return address
+
+    return types.int64(array, index), lower

@@ -1,0 +1,156 @@
+"""Threads that share the jobs of one kernel, with a hand-over of microseconds.
+
+A single row is hundreds of kernels of about 50 us each, less than it takes to wake a thread.
+So a helper that runs out of jobs waits inside the kernel, without the GIL, until the leader has
+entered the next one and the GIL is free again. After a short idle spell it goes to sleep.
+"""
+
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numba import njit, types
+from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
+
+from hecompile.common.progress import announce
+from hecompile.crypto.ring.cpu.simd import fetch_add, observe, row
+from hecompile.crypto.ring.modular import Function
+
+T = TypeVar("T")
+
+_CLAIMED, _FINISHED, _BELL = 0, 1, 2  # the fields of a board, which belongs to one launch
+_LEADER = -1
+_INLINED_MODULES = ("simd", "team", "transform")
+_IDLE_SPINS = 1_000_000
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def inner(function: Function) -> Function:
+    """Compile a function that allocates nothing, and that only compiled code calls."""
+    return cast(Function, njit(**_OPTIONS, no_cpython_wrapper=True)(function))
+
+
+def inlined(function: Function) -> Function:
+    return cast(Function, njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)(function))
+
+
+def array(dimensions: int, element: Any = types.float64) -> Any:
+    """One type for every view of an array, so that each kernel compiles once."""
+    return types.Array(element, dimensions, "A", readonly=True)
+
+
+@cache
+def _source_digest() -> str:
+    """Numba's cache notices a change to a function's own file, but not to what it inlines."""
+    folder = Path(__file__).parent
+    sources = [folder.parent / "modular.py", *(folder / f"{n}.py" for n in _INLINED_MODULES)]
+    return f"_{zlib.crc32(b''.join(path.read_bytes() for path in sources)):08x}"
+
+
+def routine(*signature: Any) -> Callable[[Callable[..., Any]], Callable[[], Any]]:
+    """Turn a function into a getter of its machine code, which is loaded or compiled at need."""
+
+    def define(function: Callable[..., Any]) -> Callable[[], Any]:
+        function.__qualname__ += _source_digest()
+
+        @cache
+        @global_compiler_lock  # type: ignore[untyped-decorator]
+        def compiled() -> Any:
+            dispatcher = njit(**_OPTIONS, cache=True, nogil=True)(function)
+            # `compile` would first import all of numba's compiler, even for code that is cached.
+            if cached := dispatcher._cache._load_overload(signature, dispatcher.targetctx):
+                return cached.entry_point
+            with event.install_listener("numba:compile", _Announcer()):
+                return dispatcher.compile(signature)
+
+        return compiled
+
+    return define
+
+
+def kernel(*signature: Any) -> Callable[[Callable[..., Any]], Callable[[], Any]]:
+    """A routine of `(board, seen, ...)` that loops on `next_job`, for `Team.launch`."""
+    return routine(types.int64[::1], types.int64, *signature)
+
+
+class _Announcer(event.Listener):  # type: ignore[misc]
+    def on_start(self, _: object) -> None:
+        announce("Compiling kernels for this machine (first run only)")
+
+    def on_end(self, _: object) -> None:
+        pass
+
+
+@inner
+def next_job(board: Any, seen: int, jobs: int, finished: int) -> int:
+    """Claim a job, or return -1 at the end. `finished` is the previous one, or -1 at first."""
+    if finished >= 0:
+        fetch_add(row(board, (_FINISHED,)), 1)
+    job: int = fetch_add(row(board, (_CLAIMED,)), 1)
+    if job == 0:
+        fetch_add(board[_BELL], 1)
+    if job < jobs:
+        return job
+    if seen == _LEADER:
+        while observe(row(board, (_FINISHED,))) < jobs:
+            pass
+    else:
+        for _ in range(_IDLE_SPINS):
+            if observe(board[_BELL]) != seen:
+                break
+    return -1
+
+
+class Team:
+    """Led by one thread at a time."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._bell = np.zeros(16, np.int64)
+        self._blank = np.array([0, 0, self._bell.ctypes.data])
+        self._launches = 0
+        self._work: tuple[int, Any, Any, tuple[Any, ...]] | None = None
+        self._pool = ThreadPoolExecutor(max(1, size - 1), "hecompile")
+        self._helpers: list[Future[None] | None] = [None] * (size - 1)
+
+    def launch(self, function: Callable[[], Any], *arguments: Any) -> None:
+        compiled, board = function(), self._blank.copy()
+        if self._helpers:
+            self._launches += 1
+            self._work = (self._launches, compiled, board, arguments)
+            for index, helper in enumerate(self._helpers):
+                if helper is None or helper.done():
+                    self._helpers[index] = self._pool.submit(self._help)
+        compiled(board, _LEADER, *arguments)
+
+    def _help(self) -> None:
+        seen = 0
+        while (work := self._work) and work[0] != seen:
+            seen, compiled, board, arguments = work
+            compiled(board, seen, *arguments)
+
+    def share(self, function: Callable[[T], None], items: Iterable[T]) -> None:
+        """Call `function` on every item, for work that is coarse already."""
+        queue = iter(list(items))
+
+        def drain() -> None:
+            for item in queue:
+                function(item)
+
+        self._launches += 1
+        self._bell[0] = self._launches  # calls off the helpers that still wait for a kernel
+        helpers = [self._pool.submit(drain) for _ in self._helpers]
+        try:
+            drain()
+        finally:
+            deque(queue, maxlen=0)
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()

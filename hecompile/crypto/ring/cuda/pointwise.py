@@ -1,0 +1,91 @@
+"""Kernels that work on transformed values, with a thread for each position."""
+
+from typing import Any
+
+import numpy as np
+
+from hecompile.crypto.ring.cuda.kernel import FLOATS, INTEGERS, STACK, Array, kernel, place
+from hecompile.crypto.ring.modular import (
+    SUM_ORIGIN,
+    SUM_TERMS,
+    add_product,
+    close_sum,
+    multiply,
+    reduce,
+)
+
+
+@kernel(STACK, STACK, float)
+def assign(out: Any, x: Any, constant: float) -> None:
+    at = place(out.shape[1])
+    out[at] = x[at] if len(x) else constant
+
+
+@kernel(STACK, STACK, STACK, STACK, float, FLOATS)
+def tensor(out: Any, left: Any, right: Any, addend: Any, factor: float, primes: Any) -> None:
+    item, _, limb, k = place(1)
+    p = primes[limb]
+    inverse = 1.0 / p
+    a0, a1 = left[item, 0, limb, k] * factor, left[item, 1, limb, k] * factor
+    b0, b1 = right[item, 0, limb, k], right[item, 1, limb, k]
+    middle = multiply(a0, b1, p, inverse) + multiply(a1, b0, p, inverse)
+    products = multiply(a0, b0, p, inverse), middle, multiply(a1, b1, p, inverse)
+    for part in range(3):
+        added = addend[item, part, limb, k] if part < addend.shape[1] else 0.0
+        out[item, part, limb, k] = reduce(products[part] + added, p, inverse)
+
+
+@kernel(STACK, STACK, STACK, int, INTEGERS, Array(2, np.int64), int, FLOATS)
+def accumulate(
+    out: Any,
+    source: Any,
+    plains: Any,
+    run_bits: int,
+    starts: Any,
+    products: Any,
+    overwrite: int,
+    primes: Any,
+) -> None:
+    """Each value of a plaintext stands for `2**run_bits` positions."""
+    item, part, limb, k = place(source.shape[1])
+    values, weights, p = source[:, part, limb, k], plains[:, 0, limb, k >> run_bits], primes[limb]
+    inverse, first, last = 1.0 / p, starts[item], starts[item + 1]
+    total = 0.0 if overwrite else out[item, part, limb, k]
+    for begin in range(first, last, SUM_TERMS):
+        high, low = SUM_ORIGIN, total
+        for term in range(begin, min(begin + SUM_TERMS, last)):
+            value, weight = values[products[term, 0]], weights[products[term, 1]]
+            high, low = add_product(high, low, value, weight)
+        total = close_sum(high, low, p, inverse)
+    out[item, part, limb, k] = total
+
+
+@kernel(STACK, STACK, int, INTEGERS, FLOATS)
+def add_plain(x: Any, plains: Any, run_bits: int, choice: Any, primes: Any) -> None:
+    item, _, limb, k = place(1)
+    total = x[item, 0, limb, k] + plains[choice[item], 0, limb, k >> run_bits]
+    x[item, 0, limb, k] = reduce(total, primes[limb], 1.0 / primes[limb])
+
+
+@kernel(STACK, STACK, STACK, INTEGERS, STACK, FLOATS, INTEGERS, STACK, FLOATS)
+def switch(
+    out: Any,
+    digits: Any,
+    key: Any,
+    key_limbs: Any,
+    before: Any,
+    lifts: Any,
+    sources: Any,
+    after: Any,
+    primes: Any,
+) -> None:
+    """A rotation maps each aligned run of positions onto another, so a warp's reads coalesce."""
+    item, part, limb, k = place(2)
+    p, at = primes[limb], sources[k] if len(sources) else k
+    high, low = SUM_ORIGIN, after[item, part, limb, k] if len(after) else 0.0
+    if part < before.shape[1] and lifts[limb] != 0:
+        high, low = add_product(high, low, before[item, part, limb, at], lifts[limb])
+    for digit in range(digits.shape[1]):
+        sample = key[digit, part, key_limbs[limb], at]
+        high, low = add_product(high, low, digits[item, digit, limb, at], sample)
+    out[item, part, limb, k] = close_sum(high, low, p, 1.0 / p)

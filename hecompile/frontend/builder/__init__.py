@@ -1,0 +1,1 @@
+"""What an operator's lowering builds with: tensors, linear maps and client steps."""

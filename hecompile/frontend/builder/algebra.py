@@ -1,0 +1,99 @@
+"""Linear maps, products and reductions along the last axis of tensors."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hecompile.frontend.builder.limits import Unsupported, check_size
+from hecompile.frontend.builder.pointwise import maximum, minimum, multiply, subtract
+from hecompile.frontend.builder.tensor import Tensor, Value, encrypted
+
+_MAX_DENSE_CENTRING = 1024
+
+
+def dense(x: Value, weight: NDArray[Any], bias: NDArray[Any] | float = 0.0) -> Value:
+    """`x @ weight.T + bias`, for `weight[outputs, inputs]`."""
+    weight = np.array(weight, np.float64, order="C")
+    if not isinstance(x, Tensor):
+        return np.asarray(x @ weight.T + bias)
+    if x.shape[-1] != weight.shape[1]:
+        raise ValueError(f"it takes {weight.shape[1]} values and is given {x.shape[-1]}")
+    circuit, outputs = x.circuit, len(weight)
+    check_size((*x.shape[:-1], outputs))
+    lane = circuit.lane(x.ids)
+    offsets = lane.constant(bias, outputs)
+    node = circuit.dense(lane.elements[0], weight, offsets, (*lane.shape, outputs))
+    return Tensor.of(circuit, circuit.ids(node, lane, (outputs,)), x.dtype)
+
+
+def weighted_sum(blocks: Tensor, weights: NDArray[Any] | float) -> Tensor:
+    """`(blocks * weights).sum(-1)`."""
+    circuit = blocks.circuit
+    shape = np.broadcast_shapes(blocks.shape, np.shape(weights))
+    lane = circuit.lane(np.broadcast_to(blocks.ids, shape))
+    node = circuit.weighted_sum(lane.elements[0], lane.constant(weights, shape[-1]), lane.shape)
+    return Tensor.of(circuit, circuit.ids(node, lane), blocks.dtype)
+
+
+def reduce(kind: str, blocks: Tensor) -> Tensor:
+    """The Sum, Mean, Max or Min along the last axis."""
+    clear = None
+    if blocks.clear is not None and blocks.scores:
+        clear = blocks.circuit.tail.blockwise(kind, blocks.clear)
+    if clear is not None and blocks.term is None:
+        term = None
+    elif kind in ("Max", "Min"):
+        term = (maximum if kind == "Max" else minimum)(blocks).term
+    else:
+        term = weighted_sum(blocks, 1.0 if kind == "Sum" else 1 / blocks.shape[-1]).term
+    return Tensor(blocks.circuit, blocks.dtype, term, clear, clear is not None)
+
+
+def on_client(function: str, blocks: Tensor, dtype: Any = np.int64) -> Tensor:
+    """One of `BLOCK_FUNCTIONS` that the server cannot compute, such as ArgMax."""
+    clear = blocks.circuit.tail.blockwise(function, blocks.revealed())
+    return Tensor(blocks.circuit, np.dtype(dtype), None, clear, scores=True)
+
+
+def look_up(x: Tensor, keys: NDArray[Any], labels: NDArray[Any], default: Any = 0) -> Tensor:
+    """On the client, replace each of `keys` by its label."""
+    tail = x.circuit.tail
+    if x.clear is None:
+        raise Unsupported("is supported only on a label at the end of a model")
+    dtype = np.dtype(object) if labels.dtype.kind in "OU" else labels.dtype
+    fallback = float(tail.codes(np.array(default)))
+    clear = tail.lookup(x.clear, tail.codes(keys), tail.codes(labels), fallback)
+    return Tensor(x.circuit, dtype, None, clear, scores=True)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """`numpy.matmul`."""
+    if b.ndim == 1:
+        return matmul(a, b[:, None])[(..., 0)]
+    if a.ndim == 1:
+        return matmul(a[None], b)[..., 0, :]
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"shapes {a.shape} and {b.shape} cannot be multiplied")
+    if isinstance(b, np.ndarray):
+        if b.size == b.shape[-2] * b.shape[-1]:
+            return dense(a[(None,) * (b.ndim - a.ndim)], b.reshape(b.shape[-2:]).T)
+        if isinstance(a, np.ndarray):
+            return np.asarray(a @ b)
+        return weighted_sum(a[..., None, :], np.swapaxes(b, -1, -2)[..., None, :, :])
+    if isinstance(a, np.ndarray):
+        return swap(matmul(swap(b), swap(a)))
+    return weighted_sum(encrypted(multiply(a[..., None, :], swap(b)[..., None, :, :])), 1.0)
+
+
+def swap(x: Value) -> Value:
+    """With its last two axes exchanged."""
+    return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+def centred(blocks: Tensor) -> Value:
+    """Less its mean along the last axis; as one map where that is small, to save a level."""
+    width = blocks.shape[-1]
+    if width <= _MAX_DENSE_CENTRING:
+        return dense(blocks, np.eye(width) - 1 / width)
+    return subtract(blocks, weighted_sum(blocks, 1 / width)[..., None])

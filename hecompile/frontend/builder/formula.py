@@ -1,0 +1,76 @@
+"""Tracks elementwise operators on one value, so that they can become one function."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hecompile.common.arrays import Floats, Indices
+
+
+@dataclass(eq=False, repr=False)
+class Term:
+    """An encrypted value. It has operands if it is an elementwise function of one other."""
+
+    ids: Indices
+    operands: "tuple[Term | Floats, ...]" = ()
+    """A constant is one number, or one for each element of a row."""
+    function: Callable[..., Any] = np.positive
+    label: str = ""
+    layer: str = ""
+    parent: "Term | None" = None
+    """The last affine term that every path from the root to this one goes through."""
+    affine: bool = True
+    polynomial: bool = True
+    root: "Term" = field(init=False)
+    depth: int = field(init=False)
+    order: int = field(init=False)
+    """Greater than that of each operand."""
+
+    def __post_init__(self) -> None:
+        self.root = self.parent.root if self.parent else self
+        self.depth = self.parent.depth + 1 if self.parent else 0
+        self.order = 1 + max((x.order for x in self.operands if isinstance(x, Term)), default=0)
+
+
+def common_source(terms: Iterable[Term]) -> Term | None:
+    """The last affine term that all of these are elementwise functions of."""
+    first, *others = (term if term.affine or not term.parent else term.parent for term in terms)
+    for other in others:
+        if other.root is not first.root:
+            return None
+        while other is not first:
+            first, other = (first, other) if first.depth <= other.depth else (other, first)
+            assert other.parent
+            other = other.parent
+    return first
+
+
+class Formula:
+    """A term as a function of its parent, on flat rows."""
+
+    def __init__(self, term: Term) -> None:
+        self._term = term
+
+    def terms(self) -> list[Term]:
+        found, waiting = {self._term: None}, [self._term]
+        while waiting:
+            for x in waiting.pop().operands:
+                if isinstance(x, Term) and x is not self._term.parent and x not in found:
+                    found[x] = None
+                    waiting.append(x)
+        return sorted(found, key=lambda term: term.order)
+
+    def __call__(self, rows: Floats) -> Floats:
+        terms = self.terms()
+        last_use = {x: term for term in terms for x in term.operands if isinstance(x, Term)}
+        values = {self._term.parent: rows}
+        for term in terms:
+            operands = [values[x] if isinstance(x, Term) else x for x in term.operands]
+            with np.errstate(all="ignore"):
+                values[term] = np.asarray(term.function(*operands), np.float64)
+            for x in term.operands:
+                if isinstance(x, Term) and last_use[x] is term:
+                    values.pop(x, None)
+        return values[self._term]

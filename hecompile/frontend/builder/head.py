@@ -1,0 +1,76 @@
+"""Asks the client for what is cheap in the clear and dear under encryption."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hecompile.common.arrays import Indices
+from hecompile.frontend.builder.elements import elements_of
+from hecompile.frontend.builder.formula import Formula
+from hecompile.frontend.builder.limits import Unsupported, check_size
+from hecompile.frontend.builder.tensor import Tensor
+from hecompile.runtime.interface.head import Copy, HeadStep, Missing, OneHot
+
+
+def is_input(x: Tensor) -> bool:
+    """Whether the tensor only holds elements of the model's inputs."""
+    if x.term is None:
+        return False
+    parts, _ = x.circuit.elements.split(elements_of(x.ids))
+    copied = (len(part.at) for part in parts if isinstance(x.circuit.head.get(part.name), Copy))
+    return sum(copied) == x.size
+
+
+def one_hot(x: Tensor, values: NDArray[Any], strict: bool) -> Tensor:
+    """`x[..., None] == values`."""
+    check_size((*x.shape, len(values)))
+    numbers = np.asarray(values, np.float64)
+    cast = x.dtype.name if x.dtype == np.float32 else "float64"
+    # Keras casts its ids from floats and wraps negative ones, which leaves the known ids alone.
+    if x.term and x.term.parent:
+        formula = Formula(x.term)
+        labels = {term.label for term in formula.terms()}
+        if (strict or labels == {"Trunc"}) and (
+            formula(numbers[:, None]) == numbers[:, None]
+        ).all():
+            x = replace(x, term=x.term.parent, clear=None)
+            cast = "int64" if "Trunc" in labels else "float64"
+    step = partial(OneHot, values=numbers, strict=strict, cast=cast)
+    return _encoded(x, "one_hot", len(values), step)
+
+
+def missing(x: Tensor) -> Tensor:
+    """Flags where `x` is NaN. From then on, the client sends a zero there."""
+
+    def step(name: str, source: str, columns: Indices) -> HeadStep:
+        copy = x.circuit.head[source]
+        assert isinstance(copy, Copy)
+        optional = tuple(sorted({*copy.optional, *columns.tolist()}))
+        x.circuit.head[source] = replace(copy, optional=optional)
+        return Missing(name, source, columns)
+
+    return _encoded(x, "missing", 1, step)[..., 0]
+
+
+def _encoded(
+    x: Tensor, stem: str, width: int, step: Callable[[str, str, Indices], HeadStep]
+) -> Tensor:
+    """`width` values for each element, computed by one step for each input that `x` reads."""
+    if not is_input(x):
+        raise Unsupported("is supported only directly on an input of the model")
+    circuit = x.circuit
+    lane = circuit.lane(x.ids[..., None])
+    parts, _ = circuit.elements.split(lane.elements[0])
+    elements = np.empty((lane.count, width), np.int64)
+    for part in parts:
+        shape = (*(lane.shape if len(parts) == 1 else part.at.shape), width)
+        name = circuit.add_input(step(circuit.fresh_name(stem), part.name, part.indices), shape)
+        elements[part.at] = circuit.elements.start[name] + np.arange(len(part.at) * width).reshape(
+            -1, width
+        )
+    node = circuit.select(elements, (*lane.shape, width))
+    return Tensor.of(circuit, circuit.ids(node, lane, (width,)), np.float32)

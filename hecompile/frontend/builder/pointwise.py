@@ -1,0 +1,235 @@
+"""Elementwise functions of tensors: exact where they are polynomials, else one `Function`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hecompile.common.arrays import Floats, Indices
+from hecompile.frontend.builder.elements import Lane
+from hecompile.frontend.builder.formula import Formula, Term, common_source
+from hecompile.frontend.builder.graph_builder import Circuit
+from hecompile.frontend.builder.limits import Unsupported, check_size
+from hecompile.frontend.builder.tail import is_public
+from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, move, stack
+from hecompile.ir.factors import Gather
+from hecompile.ir.graph import Add, Function, Maximum, Multiply
+from hecompile.runtime.interface.functions import FUNCTIONS
+
+Operand = Value | float
+
+MONOTONE = frozenset(
+    {"Asinh", "Atan", "Ceil", "Celu", "Clip", "Elu", "Exp", "Floor", "Greater", "GreaterOrEqual"}
+    | {"HardSigmoid", "LeakyRelu", "Log", "Max", "Min", "Probit", "Relu", "Round", "Selu"}
+    | {"Sigmoid", "Sign", "Sinh", "Softplus", "Softsign", "Sqrt", "Tanh", "Trunc"}
+)
+"""The functions with which the client's tail may begin."""
+_SCORING = frozenset({"Exp", "Greater", "GreaterOrEqual", "Probit", "Sigmoid"})
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual")
+_MAX_EXACT_POWER = 64
+
+
+def add(a: Operand, b: Operand) -> Value:
+    return apply("Add", a, b)
+
+
+def subtract(a: Operand, b: Operand) -> Value:
+    return apply("Sub", a, b)
+
+
+def multiply(a: Operand, b: Operand) -> Value:
+    return apply("Mul", a, b)
+
+
+def apply(name: str, *operands: Operand, function: Callable[..., Any] | None = None) -> Value:
+    """`FUNCTIONS[name]`, or else `function`, with numpy's broadcasting."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    shape = np.broadcast_shapes(*(() if isinstance(x, float) else x.shape for x in operands))
+    check_size(shape)
+    if not tensors:
+        with np.errstate(all="ignore"):
+            numbers = (np.asarray(x, np.float64) for x in operands)
+            return np.asarray((function or FUNCTIONS[name])(*numbers), np.float64)
+
+    clear = None if function else _on_client(name, operands, shape)
+    if name in _COMPARISONS and clear is None and not _is_number(operands[1], 0):
+        return apply(name, subtract(*operands), 0.0)
+    term = None
+    if clear is None or all(x.term for x in tensors):
+        term = _on_server(name, function or FUNCTIONS[name], operands, shape)
+    scores = name in _SCORING or all(x.scores for x in tensors)
+    return Tensor(tensors[0].circuit, tensors[0].dtype, term, clear, scores and clear is not None)
+
+
+def maximum(blocks: Tensor) -> Tensor:
+    """The largest along the last axis, on the server."""
+    circuit = blocks.circuit
+    if blocks.shape[-1] == 1:
+        return Tensor.of(circuit, blocks.ids[..., 0], blocks.dtype)
+    lane = circuit.lane(blocks.ids)
+    parts, _ = circuit.elements.split(lane.elements[0])
+    if len(parts) == 1 and len(parts[0].at) == lane.elements[0].size:
+        source, windows = parts[0].name, parts[0].indices
+    else:
+        distinct, windows = np.unique(lane.elements[0].ravel(), return_inverse=True)
+        source = circuit.select(distinct, distinct.shape)
+    node = Maximum(source, windows.reshape(lane.count, -1), shape=lane.shape, origin=circuit.origin)
+    return Tensor.of(circuit, circuit.ids(circuit.add(node), lane), blocks.dtype)
+
+
+def minimum(blocks: Tensor) -> Tensor:
+    """min(x) = -max(-x)."""
+    return encrypted(multiply(maximum(encrypted(multiply(blocks, -1.0))), -1.0))
+
+
+def detached(x: Value) -> Value:
+    """The same value, as the start of a new function instead of a part of the last."""
+    return replace(x, term=Term(x.ids)) if isinstance(x, Tensor) else x
+
+
+def _is_number(x: Operand, number: float) -> bool:
+    return not isinstance(x, Tensor) and bool(np.all(x == number))
+
+
+def _on_client(name: str, operands: Sequence[Operand], shape: tuple[int, ...]) -> Indices | None:
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if not all(isinstance(x, Tensor) or is_public(x) for x in operands):
+        return None
+    if len(tensors) == 1:
+        if tensors[0].clear is None and name not in MONOTONE:
+            return None
+    # Combining hidden layers on the client would show it each one, not just their sum.
+    elif not all(x.clear is not None and x.scores for x in tensors):
+        return None
+    forms = [
+        np.broadcast_to(x.revealed(), shape) if isinstance(x, Tensor) else float(np.ravel(x)[0])
+        for x in operands
+    ]
+    return tensors[0].circuit.tail.apply(name, forms)
+
+
+def _on_server(
+    name: str, function: Callable[..., Any], operands: Sequence[Operand], shape: tuple[int, ...]
+) -> Term:
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    circuit = tensors[0].circuit
+    terms = [
+        x.term if x.term and x.shape == shape else Term(np.broadcast_to(x.ids, shape))
+        for x in tensors
+    ]
+    source = common_source(terms)
+    polynomial = all(term.polynomial for term in terms)
+    if source is None or polynomial:
+        rewritten = _rewrite(name, operands, separate=source is None)
+        if isinstance(rewritten, Tensor) and rewritten.term:
+            return rewritten.term
+
+    lane = circuit.lane(*(term.ids[..., None] for term in terms))
+    remaining = iter(terms)
+    flat = [next(remaining) if isinstance(x, Tensor) else _per_row(lane, x) for x in operands]
+    arithmetic = name in ("Add", "Sub", "Mul") or (name == "Div" and not isinstance(flat[1], Term))
+    if source is None:
+        if not arithmetic:
+            raise Unsupported("is supported only with a constant as one of its operands")
+        return Term(circuit.ids(_arithmetic(circuit, lane, name, flat), lane))
+
+    affine = arithmetic and all(t.affine for t in terms) and (name != "Mul" or len(terms) == 1)
+    term = Term(
+        source.ids,
+        tuple(flat),
+        function,
+        name,
+        circuit.tail.layer,
+        source,
+        affine,
+        polynomial and arithmetic,
+    )
+    # Weights after a function stay a Linear, which fuses with the next and keeps channels alike.
+    if arithmetic and (polynomial or any(isinstance(x, np.ndarray) and x.size > 1 for x in flat)):
+        node = _arithmetic(circuit, lane, name, flat)
+    else:
+        held = circuit.select(circuit.lane(source.ids[..., None]).elements[0], lane.shape)
+        node = circuit.add(Function(held, Formula(term), name, shape=lane.shape))
+    term.ids = circuit.ids(node, lane)
+    return term
+
+
+def _per_row(lane: Lane, constant: NDArray[Any] | float) -> Floats:
+    values = np.asarray(constant, np.float64)
+    if (values == values.flat[0]).all():
+        return np.array(values.flat[0])
+    return lane.constant(values[..., None]).ravel()
+
+
+def _rewrite(name: str, operands: Sequence[Operand], separate: bool) -> Value | None:
+    """The operation in simpler terms, if it is a polynomial or reads `separate` values."""
+    match name, operands:
+        case "Pow", [Tensor() as x, np.ndarray() | float() as exponent]:
+            power = float(np.ravel(exponent)[0])
+            whole = power.is_integer() and 0 <= power <= _MAX_EXACT_POWER
+            if whole and _is_number(exponent, power):
+                return multiply(_power(x, int(power)), np.ones(np.shape(exponent)))
+        case "Where", [np.ndarray() as mask, a, b]:
+            a, b = (x if isinstance(x, Tensor) else np.asarray(x) for x in (a, b))
+            return move(lambda yes, no: [np.where(mask, yes, no)], a, b)[0]
+        case "Where", [condition, a, b] if separate:
+            return add(b, multiply(condition, subtract(a, b)))
+        case "Div", [a, b] if separate:
+            return multiply(a, apply("Reciprocal", b))
+        case "Max" | "Min", [Tensor() as a, Tensor() as b] if separate:
+            return (maximum if name == "Max" else minimum)(encrypted(stack([a, b], -1)))
+        case "Clip", [x, low, high] if separate:
+            return apply("Min", apply("Max", x, low), high)
+        case "And", [a, b] if separate:
+            return multiply(a, b)
+        case "Or" | "Xor", [a, b] if separate:
+            return add(a, multiply(b, add(multiply(a, -1.0 if name == "Or" else -2.0), 1.0)))
+    return None
+
+
+def _power(x: Value, exponent: int) -> Value:
+    """At the least depth: the highest power of two, times the rest."""
+    if exponent == 0:
+        return add(multiply(x, 0.0), 1.0)
+    result = None
+    while exponent:
+        if exponent & 1:
+            result = x if result is None else multiply(result, x)
+        exponent >>= 1
+        x = multiply(x, x) if exponent else x
+    assert result is not None
+    return result
+
+
+def _arithmetic(circuit: Circuit, lane: Lane, name: str, flat: Sequence[Term | Floats]) -> str:
+    shape = lane.shape
+
+    def scaled(elements: Indices, factor: Floats | float) -> str:
+        if np.all(factor == 1):
+            return circuit.select(elements, shape)
+        return circuit.weighted_sum(elements, np.broadcast_to(factor, lane.count), shape)
+
+    a, b = flat
+    if isinstance(a, Term) and isinstance(b, Term):
+        left, right = (
+            scaled(lane.elements[0], 1),
+            scaled(lane.elements[1], -1 if name == "Sub" else 1),
+        )
+        kind = Multiply if name == "Mul" else Add
+        return circuit.add(kind(left, right, shape=shape, origin=circuit.origin))
+
+    (elements,) = lane.elements
+    (constant,) = (x for x in flat if not isinstance(x, Term))
+    if name in ("Mul", "Div"):
+        with np.errstate(divide="ignore"):
+            return scaled(elements, constant if name == "Mul" else 1 / constant)
+    factors = []
+    if name == "Sub" and constant is a:
+        factors.append(Gather.scale(np.full(lane.count, -1.0)))
+    elif name == "Sub":
+        constant = -constant
+    if not factors and not constant.any():
+        return circuit.select(elements, shape)
+    return circuit.linear(elements, factors, np.broadcast_to(constant, lane.count), shape)

@@ -1,0 +1,1 @@
+"""Reading an ONNX file, walking its nodes, and running it in onnxruntime."""

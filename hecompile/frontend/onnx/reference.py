@@ -1,0 +1,128 @@
+"""The original model, run by onnxruntime on rows."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+import onnx
+import onnxruntime
+from numpy.typing import NDArray
+
+from hecompile.common.arrays import Arrays
+from hecompile.errors import ModelError
+from hecompile.frontend.onnx.batching import Batching
+from hecompile.runtime.interface.steps import ModelOutput
+
+_Runner = Callable[[list[str], dict[str, Any]], Any]
+_ELEMENTS_PER_RUN = 1 << 18
+_RARE_FLOATS = (onnx.TensorProto.DOUBLE, onnx.TensorProto.BFLOAT16)
+
+
+def session(model: onnx.ModelProto) -> _Runner:
+    # onnxruntime's errors share no base class.
+    with suppress(Exception):
+        return _onnxruntime(model)
+    with suppress(Exception):
+        return _in_float32(model)
+    from onnx.reference import ReferenceEvaluator  # Slow, but it knows the newest opsets.
+
+    return ReferenceEvaluator(model).run
+
+
+def _onnxruntime(model: onnx.ModelProto) -> _Runner:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    loaded = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    return cast(_Runner, loaded.run)
+
+
+def _in_float32(original: onnx.ModelProto) -> _Runner:
+    """onnxruntime lacks many operators, such as Conv, in float64 and bfloat16."""
+    model = copy.deepcopy(original)
+    graph, single = model.graph, onnx.TensorProto.FLOAT
+    attributes = [a for node in graph.node for a in node.attribute]
+    for tensor in (*graph.initializer, *(a.t for a in attributes)):
+        if tensor.data_type in _RARE_FLOATS:
+            values = onnx.numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    for attribute in attributes:
+        if attribute.name == "to" and attribute.i in _RARE_FLOATS:
+            attribute.i = single
+    changed = set()
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        if value.type.tensor_type.elem_type in _RARE_FLOATS:
+            value.type.tensor_type.elem_type = single
+            changed.add(value.name)
+    run = _onnxruntime(model)
+    return lambda names, feeds: run(
+        names, {name: x.astype(np.float32) if name in changed else x for name, x in feeds.items()}
+    )
+
+
+@dataclass(frozen=True)
+class Reference:
+    model: onnx.ModelProto
+    batching: Batching
+    outputs: Sequence[ModelOutput]
+    axes: Mapping[str, int | None]
+    """The axis along which each output holds its rows, one after another."""
+    one_by_one: bool
+    """Whether an operator would look across the batch in a way that the graph does not."""
+
+    def __call__(self, rows: Arrays) -> dict[str, NDArray[Any]]:
+        """The model's outputs. Inputs and outputs have their rows on the first axis."""
+        batching = self.batching
+        count = len(rows[batching.inputs[0].name])
+        step = batching.rows
+        if batching.dynamic:
+            size = sum(spec.size for spec in batching.inputs)
+            step = 1 if batching.single or self.one_by_one else max(1, _ELEMENTS_PER_RUN // size)
+        # A fixed batch is filled up with repeated rows.
+        order = np.arange(count if batching.dynamic else -(-count // step) * step) % max(count, 1)
+        parts = [self._run(rows, order[start : start + step]) for start in range(0, count, step)]
+        return {
+            spec.name: np.concatenate(
+                [np.empty((0, *spec.shape), spec.dtype), *(part[i] for part in parts)]
+            )[:count]
+            for i, spec in enumerate(self.outputs)
+        }
+
+    @cached_property
+    def _session(self) -> _Runner:
+        return session(self.model)
+
+    def _run(self, rows: Arrays, chosen: NDArray[Any]) -> list[NDArray[Any]]:
+        feeds = {}
+        for spec in self.batching.inputs:
+            block = np.asarray(rows[spec.name])[chosen].reshape(len(chosen), *spec.shape)
+            axis = self.batching.axes[spec.name]
+            block = block[0] if axis is None else np.moveaxis(block, 0, axis)
+            feeds[spec.name] = np.array(block, self.batching.dtypes[spec.name], order="C")
+        try:
+            results = self._session([spec.name for spec in self.outputs], feeds)
+            return [
+                self.by_row(s, y, len(chosen)) for s, y in zip(self.outputs, results, strict=True)
+            ]
+        except Exception as error:
+            detail = str(error).strip().partition("\n")[0]
+            raise ModelError(
+                f"onnxruntime cannot run the model ({detail}); check the export and the rows"
+            ) from error
+
+    def by_row(self, spec: ModelOutput, output: Any, count: int) -> NDArray[Any]:
+        """One of the model's outputs for a batch of `count`, with the rows first."""
+        if spec.columns:
+            by_text = [{str(label): score for label, score in row.items()} for row in output]
+            output = [[row[column] for column in spec.columns] for row in by_text]
+        array = np.asarray(output, spec.dtype)
+        if (axis := self.axes[spec.name]) is not None:
+            array = array.reshape(*array.shape[:axis], count, -1, *array.shape[axis + 1 :])
+            array = np.moveaxis(array, axis, 0)
+        return array.reshape(count, *spec.shape)

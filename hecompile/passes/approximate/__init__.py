@@ -1,0 +1,1 @@
+"""The pass that replaces functions and maxima by polynomials."""

@@ -1,0 +1,1 @@
+"""What the passes that fit to calibration rows share."""

@@ -1,1 +1,0 @@
-"""CKKS keys, encryption and evaluation."""

@@ -1,0 +1,1 @@
+"""Running a request's chunks on Dask workers."""

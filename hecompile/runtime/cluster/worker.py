@@ -1,0 +1,56 @@
+"""What a Dask worker does for a `Cluster`. A job is one program and one key."""
+
+import asyncio
+from contextlib import closing
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hecompile.common.disk import Spool
+from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey, Request, Response
+from hecompile.runtime.formats.program_files import ServerHalf
+from hecompile.runtime.local import Local
+
+_JOBS_ON_A_WORKER = 4
+"""A sender that is killed cannot tidy up, so a worker forgets all but its latest jobs."""
+
+_uploads: dict[tuple[str, str], Spool] = {}
+_engines: dict[str, Local] = {}
+
+
+def has(job: str) -> bool:
+    return job in _engines
+
+
+def receive(job: str, kind: str, packet: bytes) -> None:
+    _uploads.setdefault((job, kind), Spool()).write(packet)
+
+
+async def load(job: str, device: str, threads: int) -> None:
+    """In a thread, since a worker whose event loop stalls is taken for dead."""
+
+    def received(kind: str) -> memoryview:
+        with closing(_uploads.pop((job, kind))) as spool:
+            return spool.view()
+
+    def start() -> Local:
+        program = ServerHalf.from_bytes(received(ServerHalf.kind))
+        key = EvaluationKey.from_bytes(received(EvaluationKey.kind))
+        return Local(program, key, device, threads)
+
+    _engines[job] = await asyncio.to_thread(start)
+    for old in list(_engines)[:-_JOBS_ON_A_WORKER]:
+        forget(old)
+
+
+def answer(job: str, part: NDArray[np.uint8]) -> bytes | None:
+    if not (engine := _engines.get(job)):
+        return None
+    request = Request.from_bytes(part.data)
+    return Response.to(request, engine.answer(request, final=False)).to_bytes()
+
+
+def forget(job: str) -> None:
+    _engines.pop(job, None)
+    for name in [name for name in _uploads if name[0] == job]:
+        _uploads.pop(name).close()

@@ -1,0 +1,1 @@
+"""hecompile's own files: programs, keys, requests and responses."""

@@ -1,0 +1,1 @@
+"""A model's inputs and outputs, and the client's clear steps around the circuit."""

@@ -1,0 +1,87 @@
+"""The client's steps before encrypting, each from a model input to one circuit input."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hecompile.common.arrays import Bounds, Floats, Indices
+from hecompile.errors import InputError
+from hecompile.runtime.interface.flags import flag_bounds, flat_flags
+from hecompile.runtime.interface.grid import Compare
+
+
+@dataclass(frozen=True, eq=False)
+class Copy:
+    """The circuit input `name` is the model's input `source`, as it is."""
+
+    name: str
+    source: str
+    optional: tuple[int, ...] = ()
+    """The columns that may be NaN. They are then sent as zero."""
+
+    def encode(self, rows: Floats) -> Floats:
+        if not self.optional:
+            return rows
+        absent = np.isnan(rows)
+        if required := sorted(
+            set(np.flatnonzero(absent.any(axis=0)).tolist()) - set(self.optional)
+        ):
+            raise InputError(
+                f"input {self.source!r} is NaN in columns {required}, for which the model has no "
+                "replacement; fill them in"
+            )
+        return np.where(absent, 0.0, rows)
+
+    def bounds(self, low: Floats, high: Floats) -> Bounds:
+        optional = np.isin(np.arange(len(low)), self.optional)
+        return np.where(optional, np.minimum(low, 0), low), np.where(
+            optional, np.maximum(high, 0), high
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class OneHot:
+    """For each of the `columns` of `source`, a flag for each of `values`."""
+
+    name: str
+    source: str
+    columns: Indices
+    values: Floats
+    strict: bool
+    """Whether a row that holds any other value is refused."""
+    cast: str = "float64"
+    """The type in which the model compares."""
+
+    def encode(self, rows: Floats) -> Floats:
+        with np.errstate(invalid="ignore"):
+            flags = rows[:, self.columns, None].astype(self.cast) == self.values
+        unknown = np.argwhere(~flags.any(axis=2))
+        if self.strict and len(unknown):
+            found = rows[unknown[0, 0], self.columns[unknown[0, 1]]]
+            raise InputError(
+                f"input {self.source!r} holds {found:g}, which is none of the model's "
+                f"{len(self.values)} ids from {self.values.min():g} to {self.values.max():g}; "
+                "map unknown tokens to a known id"
+            )
+        return flat_flags(flags)
+
+    def bounds(self, low: Floats, high: Floats) -> Bounds:
+        return flag_bounds(len(self.columns) * len(self.values))
+
+
+@dataclass(frozen=True, eq=False)
+class Missing:
+    """For each of the `columns` of `source`, whether it is NaN."""
+
+    name: str
+    source: str
+    columns: Indices
+
+    def encode(self, rows: Floats) -> Floats:
+        return flat_flags(np.isnan(rows[:, self.columns]))
+
+    def bounds(self, low: Floats, high: Floats) -> Bounds:
+        return flag_bounds(len(self.columns))
+
+
+HeadStep = Copy | OneHot | Missing | Compare

@@ -1,0 +1,102 @@
+"""What the client computes in the clear: the head before encrypting, the tail after decrypting.
+
+Every step works on flat rows, `[rows, size]`. None holds a learned constant.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hecompile.common.arrays import Arrays, Bounds, Floats, Values
+from hecompile.errors import FileError
+from hecompile.runtime.interface.head import HeadStep
+from hecompile.runtime.interface.tail import TailStep
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    name: str
+    shape: tuple[int, ...]
+    """The shape of one row: the model's, without its batch axis."""
+    dtype: str
+    tokens: tuple[int, int] | None = None
+    """The least and the greatest id, where the model looks every element up in a table."""
+    missing: bool = False
+    """Whether NaN may stand for a missing value."""
+    columns: tuple[str, ...] = ()
+    """The folded name of each element, if the calibration rows had a header."""
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+
+@dataclass(frozen=True)
+class ModelOutput:
+    name: str
+    source: str
+    """A circuit output or a tail step."""
+    shape: tuple[int, ...]
+    dtype: str
+    """A numpy dtype; `object` for text, whose values index `Interface.texts`."""
+    columns: tuple[str, ...] = ()
+    """The class behind each column, where the model returns a map from class to score."""
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How the model's inputs become the circuit's, and the circuit's outputs the model's."""
+
+    inputs: tuple[ModelInput, ...]
+    head: tuple[HeadStep, ...]
+    """One step for each circuit input. A model input may have several, or none."""
+    tail: tuple[TailStep, ...]
+    outputs: tuple[ModelOutput, ...]
+    texts: tuple[str, ...] = ()
+
+    def encode(self, rows: Arrays) -> Values:
+        """The circuit inputs that derive from the given model inputs, which may be only some."""
+        flat = {
+            spec.name: np.asarray(rows[spec.name], np.float64).reshape(-1, spec.size)
+            for spec in self.inputs
+            if spec.name in rows
+        }
+        return {s.name: s.encode(flat[s.source]) for s in self.head if s.source in flat}
+
+    def bounds(self, ranges: Mapping[str, Bounds]) -> dict[str, Bounds]:
+        """The bounds of the circuit's inputs, given the flat bounds of the model's."""
+        return {step.name: step.bounds(*ranges[step.source]) for step in self.head}
+
+    def finish(self, outputs: Values) -> dict[str, NDArray[Any]]:
+        """The model's outputs, each `[rows, *shape]`.
+
+        A row with a NaN has diverged. It is NaN in every output, so whole-number outputs then
+        come as floats; in an output of text it is empty.
+        """
+        diverged = np.any([np.isnan(value).any(axis=1) for value in outputs.values()], axis=0)
+        if not len(diverged):
+            return {spec.name: np.empty((0, *spec.shape), spec.dtype) for spec in self.outputs}
+        values = dict(outputs)
+        try:
+            with np.errstate(all="ignore"):
+                for step in self.tail:
+                    values[step.name] = step.apply(*(values[name] for name in step.sources))
+                return {o.name: self._typed(o, values[o.source], diverged) for o in self.outputs}
+        except (LookupError, StopIteration, TypeError, ValueError) as error:
+            raise FileError(
+                f"the client's steps do not fit the circuit ({error!r}); compile the model again"
+            ) from error
+
+    def _typed(self, spec: ModelOutput, flat: Floats, diverged: NDArray[Any]) -> NDArray[Any]:
+        value: Floats = np.where(diverged[:, None], np.nan, flat).reshape(len(flat), *spec.shape)
+        kind = np.dtype(spec.dtype).kind
+        if kind == "O":
+            codes = np.nan_to_num(value, nan=-1).astype(np.int64)
+            return np.asarray(np.array([*self.texts, ""], object)[codes])
+        if kind == "f":
+            return value.astype(spec.dtype)
+        return np.rint(value) if diverged.any() else np.rint(value).astype(spec.dtype)

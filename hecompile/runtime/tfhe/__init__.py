@@ -1,1 +1,0 @@
-"""TFHE keys, encryption and evaluation, on concrete-python."""

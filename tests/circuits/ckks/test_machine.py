@@ -1,0 +1,39 @@
+"""Weights that are not kept give the same bits as weights that are."""
+
+import numpy as np
+import pytest
+
+from hecompile.backends.ckks.lower import lower
+from hecompile.circuits.ckks import machine
+from hecompile.circuits.ckks.instructions import Circuit
+from hecompile.crypto.ring.arithmetic import Arithmetic
+from hecompile.runtime.formats.records import restore
+from hecompile.runtime.schemes import ckks as scheme
+from tests.backends.ckks.test_lower import convolution, dense, square_network
+from tests.support.ckks import target_for
+
+
+@pytest.mark.parametrize("portion", [1, 1 << 20])
+def test_a_final_request_keeps_no_weights_and_gives_the_same_bits(monkeypatch, portion):
+    rng = np.random.default_rng(0)
+    graph = square_network(convolution(rng, (1, 9, 9), 3), *dense(rng, 243, 11))
+    rows = rng.uniform(-1, 1, (200, 81))
+    circuit = restore(Circuit, lower(graph, target_for({"x": rows}, batch_size=8)).server)
+    client = scheme.Client(circuit.parameters)
+    holder = client.key_holder(client.make_secret())
+    evaluator = scheme.Server(circuit).evaluator(dict(holder.evaluation_key()), "cpu", 2)
+    request, encoded, encode = {"x": holder.encrypt("x", rows[:8])}, [], Arithmetic.encode
+
+    def counting(self, values, *form):
+        encoded.append(len(values))
+        return encode(self, values, *form)
+
+    def run(final):
+        encoded.clear()
+        return evaluator.run(request, final)["0.body"], sum(encoded), max(encoded, default=0)
+
+    monkeypatch.setattr(Arithmetic, "encode", counting)
+    monkeypatch.setattr(machine, "PORTION_BYTES", portion)
+    bodies, totals, largest = zip(*map(run, (True, False, True)), strict=True)
+    assert np.array_equal(bodies[0], bodies[1]) and np.array_equal(bodies[1], bodies[2])
+    assert totals[0] == totals[1] and totals[2] == 0 and largest[0] < largest[1]

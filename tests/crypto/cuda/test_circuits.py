@@ -1,0 +1,134 @@
+"""Whole circuits give the CPU's response, byte for byte."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from hecompile.backends.ckks.layout.layouts import Frame
+from hecompile.backends.ckks.lower import Study, lower, searches
+from hecompile.circuits.ckks import gpu_evaluator as evaluator
+from hecompile.circuits.ckks.evaluator import Evaluator
+from hecompile.circuits.ckks.gpu_evaluator import CudaEvaluator, cuda_machine
+from hecompile.circuits.ckks.instructions import ROTATE, Circuit
+from hecompile.circuits.ckks.machine import Machine
+from hecompile.crypto.ring.cpu.device import CpuDevice
+from hecompile.crypto.rlwe import sampling as randomness
+from hecompile.crypto.rlwe.keys import KeyHolder
+from hecompile.errors import ResourceError
+from hecompile.ir.graph import Graph, Input, Multiply
+from hecompile.ir.interpreter import evaluate
+from hecompile.runtime.formats.records import restore
+from tests.support.ckks import refresh_only, target_for
+from tests.support.graphs import convolution, dense
+
+
+def square_network(first, inputs, outputs):
+    nodes = {"x": Input(shape=(inputs,)), "h": first, "s": Multiply("h", "h", shape=first.shape)}
+    nodes["y"] = dense(np.random.default_rng(1), "s", first.size, outputs)
+    return Graph(nodes, {"y": "y"})
+
+
+def samples(graph):
+    return {"x": np.random.default_rng(2).uniform(-1, 1, (64, graph.nodes["x"].size))}
+
+
+def tiny(degree, rows, inputs, hidden, outputs):
+    graph = square_network(dense(np.random.default_rng(0), "x", inputs, hidden), inputs, outputs)
+    search = searches(Study(graph, target_for(samples(graph), batch_size=rows)))[0]
+    plan = min(search.leveled(Frame(degree // 2, rows), 200, 1.0), key=search.rank)
+    return graph, plan.build(sketch=False).circuit
+
+
+class Session:
+    """One client's keys on both devices."""
+
+    def __init__(self, circuit, machine):
+        secret = {"secret": randomness.ternary(circuit.parameters.ring.degree)}
+        self.holder = KeyHolder(circuit.parameters, secret)
+        key = dict(self.holder.evaluation_key())
+        self.cpu = Evaluator(Machine(circuit, CpuDevice(2)), key)
+        self.gpu = CudaEvaluator(machine, key)
+
+    def compare(self, rows):
+        """Encrypts afresh, and returns the decrypted outputs."""
+        request = {"x": self.holder.encrypt("x", rows)}
+        expected, response = self.cpu.run(request), self.gpu.run(request)
+        assert expected.keys() == response.keys()
+        for name, words in expected.items():
+            assert response[name].dtype == words.dtype and np.array_equal(response[name], words)
+        return self.holder.decrypt(response, len(rows))["y"]
+
+    def check(self, graph, rows):
+        expected = evaluate(graph, {"x": rows})["y"]
+        assert np.abs(self.compare(rows) - expected).max() < 5e-3
+
+
+def test_one_row_with_rotations_becomes_a_graph(simulated):
+    graph, circuit = tiny(64, 1, 4, 4, 2)
+    assert any(sized.key.purpose == ROTATE for sized in circuit.parameters.keys)
+    session = Session(circuit, cuda_machine(circuit, simulated, 2))
+    for row in samples(graph)["x"][:3]:
+        session.check(graph, row[None])
+    launches = len(simulated.launches)
+    others = simulated.take_idle_memory()
+    session.check(graph, samples(graph)["x"][3:4])
+    assert (simulated.replays, len(simulated.launches)) == (2, launches)
+    assert others and not any(block.any() for block in others)
+
+
+def test_a_batch_streams_in_windows(simulated, monkeypatch):
+    monkeypatch.setattr(evaluator, "STREAMING_BYTES", 0)
+    graph, circuit = tiny(128, 64, 3, 2, 1)
+    machine = cuda_machine(circuit, simulated, 2)
+    machine.device.scratch_bytes = machine.device.batch_bytes = 1
+    Session(circuit, machine).check(graph, samples(graph)["x"])
+    windows = 2 * circuit.parameters.inputs["x"].limbs
+    assert simulated.launches.count("hecompile_expand") >= windows
+    assert simulated.launches.count("cublas") == 2 * windows
+
+
+@pytest.mark.parametrize("cause", ["cublas", "weights", "memory"])
+def test_what_a_graph_cannot_hold_is_launched_each_time(simulated, monkeypatch, cause):
+    monkeypatch.setattr(simulated, "run", lambda *_: None)
+    monkeypatch.setattr(simulated.cublas, "dgemmStridedBatched", lambda *_: None)
+    graph, circuit = tiny(128, 64, 3, 2, 1) if cause == "cublas" else tiny(64, 1, 4, 4, 2)
+    circuit = replace(circuit, cache_bytes=0) if cause == "weights" else circuit
+    session = Session(circuit, cuda_machine(circuit, simulated, 2))
+    simulated.free_bytes = 2**16 if cause == "memory" else simulated.free_bytes
+    request = {"x": session.holder.encrypt("x", samples(graph)["x"][:1])}
+    for _ in range(4):
+        simulated.launches.clear()
+        session.gpu.run(request)
+    assert simulated.launches and not simulated.replays
+
+
+def test_running_out_of_memory_is_explained(simulated):
+    graph, circuit = tiny(64, 1, 4, 4, 2)
+    session = Session(circuit, cuda_machine(circuit, simulated, 2))
+    with pytest.raises(ResourceError, match="are free"):
+        cuda_machine(replace(circuit, working_bytes=simulated.free_bytes), simulated, 2)
+    simulated.free_bytes = 1000
+    with pytest.raises(ResourceError, match="GPU ran out of memory"):
+        session.check(graph, samples(graph)["x"][:1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch_size", [1, 64, 4096])
+def test_a_convolutional_network_for_two_clients(cuda, batch_size):
+    graph = square_network(convolution(np.random.default_rng(0), "x", (1, 16, 16), 2), 256, 10)
+    rows = samples(graph)["x"]
+    lowered = lower(graph, target_for({"x": rows}, batch_size=batch_size))
+    circuit = restore(Circuit, lowered.server)
+    machine, count = cuda_machine(circuit, cuda, 2), min(circuit.parameters.rows, 8)
+    sessions = [Session(circuit, machine) for _ in range(2)]
+    for turn in range(8):  # each reaches its second replay
+        sessions[turn % 2].check(graph, rows[turn * count :][:count])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("degree", "slots", "limit"), [(2**11, 2**10, 1300), (2**16, 2**8, 1747)])
+def test_a_bootstrap(cuda, degree, slots, limit):
+    circuit = refresh_only(degree, slots, levels=3, limit=limit)
+    x = np.random.default_rng(0).uniform(-1, 1, (1, slots))
+    assert np.abs(Session(circuit, cuda_machine(circuit, cuda, 2)).compare(x) - x).max() < 2**-10
