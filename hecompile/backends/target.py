@@ -1,11 +1,11 @@
 """What the compiler asks of a back end, and what it gets back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
-from hecompile.common.arrays import Floats, Values
+from hecompile.common.arrays import Bounds, Floats, Values
 from hecompile.runtime.formats.records import Stored
 
 
@@ -15,7 +15,7 @@ class Target:
     """Rows of the circuit's inputs."""
     calibrated: bool
     """Whether `samples` are the user's rows, not made-up ones."""
-    bounds: Mapping[str, tuple[Floats, Floats]]
+    bounds: Mapping[str, Bounds]
     """The least and greatest value that the client lets through, for each input element."""
     batch_size: int = 1
     security: int = 128
@@ -24,6 +24,14 @@ class Target:
     public_key: bool = False
     """Whether to allow for the larger noise of public-key encryption."""
     memory_bytes: int | None = None
+    allowances: Mapping[str, Floats] = field(default_factory=dict)
+    """For each circuit output, the RMS error that encryption noise and weight rounding may add
+    to each column, on rows like the samples."""
+    proven: Mapping[str, Bounds] | None = None
+    """Bounds of the graph's nodes, at least of those behind its outputs, that hold for every row
+    that the client lets through. With them, no such row overflows, is flagged or spoils another."""
+    earlier: Stored | None = None
+    """The client's half of an earlier program, whose ring and keys to keep if they will do."""
 
     @property
     def allowed_bytes(self) -> int:
@@ -59,3 +67,7 @@ class Lowered:
     client: Stored
     server: Stored
     figures: Figures
+    noise: Mapping[str, Floats] = field(default_factory=dict)
+    """The RMS error that the circuit adds to each column of each output, as simulated."""
+    shortfall: str = ""
+    """Why `noise` is above the allowances, if it is and no parameters would lower it."""

@@ -61,6 +61,12 @@ def _cheapest(options: list[Search], margin: float, security: int) -> Plan:
     return plan
 
 
+def estimate_seconds(graph: Graph, target: Target) -> float:
+    """The time of the cheapest plan for `target.batch_size` rows, neither built nor simulated."""
+    options = searches(Study(graph.pruned(), target))
+    return _cheapest(options, log2(_SIGMAS), target.security).sketch.figures.estimated_seconds
+
+
 def lower(graph: Graph, target: Target) -> Lowered:
     announce("Choosing parameters")
     study = Study(graph.pruned(), target)

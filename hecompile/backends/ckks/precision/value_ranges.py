@@ -44,6 +44,8 @@ class Study:
             for name, (low, high) in bounds.items()
         }
         self.allowances = {name: target.precision * self._largest(name) for name in outputs}
+        for name, columns in target.allowances.items():
+            self.allowances[name] = np.full(len(kept), 5 * np.min(columns))
 
     def _largest(self, name: str) -> Floats:
         """For each row, the largest output to expect in a batch that holds it."""
@@ -56,6 +58,9 @@ class Study:
         return np.maximum(peaks, others or peaks.max() or 1)
 
     def limits(self) -> dict[str, float]:
+        if proven := self.target.proven:
+            outputs = self.graph.outputs.items()
+            return {n: 1.01 * float(np.abs(proven[node]).max()) + 1e-3 for n, node in outputs}
         limits = {name: FAR * float(peaks.max() or 1) for name, peaks in self.peaks.items()}
         is_fitted = any(isinstance(node, Polynomial) for node in self.graph.nodes.values())
         if self.target.calibrated or is_fitted:
