@@ -21,7 +21,7 @@ from hecompile.common.disk import Bytes, release
 from hecompile.errors import FileError
 
 MAGIC = b"\x89HEC"
-VERSION = 1
+VERSION = 2
 ALIGNMENT = 64
 MAX_DESCRIPTION_BYTES = 16 << 20
 MAX_PAYLOAD_BYTES = 1 << 40
@@ -101,7 +101,7 @@ class Reader:
                 f"{name} has format version {version}, and this hecompile reads version "
                 f"{VERSION}; upgrade hecompile"
             )
-        if version < VERSION:
+        if version < 1:
             raise self.damaged("it has no format version")
         self.header = self._parse(next(self._walk(verify=True))[0])
 

@@ -1,21 +1,27 @@
-"""Frozen dataclasses to JSON and named arrays, and back, guided by their annotations.
+"""Dataclasses to JSON and named arrays, and back, as `schema/` declares them.
 
-Only the classes that an annotation names are ever built, so stored data cannot run code.
+Only the classes that the schema names are ever built, so stored data cannot run code.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
-from functools import cache
-from types import UnionType
-from typing import Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from dataclasses import dataclass, is_dataclass
+from importlib import import_module
+from typing import Any, TypeVar, cast
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from hecompile.common.arrays import Arrays
 from hecompile.errors import FileError
+from hecompile.runtime.formats.container import VERSION
+from hecompile.runtime.formats.migrations import migrate
+from hecompile.runtime.formats.schema import CLASS_OF, RECORD_OF, Record
 
 T = TypeVar("T")
+
+_FAMILIES = ("header", "contract", "interface", "report", "ckks", "tfhe")
+"""The schema's modules that hold whole records, from the quickest to import to the slowest."""
 
 
 @dataclass(frozen=True)
@@ -26,57 +32,55 @@ class Stored:
     arrays: Arrays
 
 
-def store(record: object) -> Stored:
+def store(value: object) -> Stored:
     arrays: dict[str, NDArray[Any]] = {}
     names: dict[int, str] = {}
 
-    def flatten(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            name = names.setdefault(id(value), str(len(names)))
-            arrays[name] = value
-            return name
-        if is_dataclass(value):
-            content = {field.name: flatten(getattr(value, field.name)) for field in fields(value)}
-            return {"is": type(value).__name__, **content}
-        if isinstance(value, Mapping):
-            return {key: flatten(item) for key, item in value.items()}
-        if isinstance(value, tuple | list):
-            return [flatten(item) for item in value]
-        return value.item() if isinstance(value, np.generic) else value
+    def name_array(array: Any) -> Any:
+        if isinstance(array, np.generic):
+            return array.item()
+        name = names.setdefault(id(array), str(len(names)))
+        arrays[name] = array
+        return name
 
-    return Stored(flatten(record), arrays)
+    meta = msgspec.to_builtins(_to_records(value), enc_hook=name_array)
+    return Stored({**meta, "version": VERSION}, arrays)
 
 
 def restore(kind: type[T], stored: Stored) -> T:
+    record, arrays = _record_of(kind), dict(stored.arrays)
     try:
-        return cast(T, _build(kind, stored.meta, stored.arrays))
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise FileError(f"the file does not hold a valid {kind.__name__}: {error!r}") from error
+        meta = migrate(record.__module__.rpartition(".")[2], stored.meta, arrays)
+        checked = msgspec.convert(meta, record, dec_hook=lambda _, name: arrays[name])
+        return cast(T, _from_records(checked))
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise FileError(f"the file does not hold a valid {record.__name__}: {error!r}") from error
 
 
-_annotations = cache(get_type_hints)
+def _record_of(kind: type) -> type[Record]:
+    for family in _FAMILIES:
+        if kind not in RECORD_OF:
+            import_module(f"hecompile.runtime.formats.schema.{family}")
+    return RECORD_OF[kind]
 
 
-def _build(kind: Any, value: Any, arrays: Arrays) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if kind is Any:
-        return value
-    if origin in (Union, UnionType):
-        if value is None and type(None) in arguments:
-            return None
-        choices = {choice.__name__: choice for choice in arguments if choice is not type(None)}
-        chosen = choices[value["is"]] if len(choices) > 1 else choices.popitem()[1]
-        return _build(chosen, value, arrays)
-    if origin in (np.ndarray, NDArray):
-        return arrays[value]
-    if origin is tuple:
-        kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments
-        return tuple(_build(*pair, arrays) for pair in zip(kinds, value, strict=True))
-    if origin in (dict, Mapping):
-        return {key: _build(arguments[1], item, arrays) for key, item in value.items()}
-    if isinstance(kind, type) and is_dataclass(kind):
-        hints = _annotations(kind)
-        return kind(**{f.name: _build(hints[f.name], value[f.name], arrays) for f in fields(kind)})
-    if not isinstance(value, int | float if kind is float else kind):
-        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+def _to_records(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_to_records(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _to_records(item) for key, item in value.items()}
+    if is_dataclass(value):
+        record = _record_of(type(value))
+        return record(**{f: _to_records(getattr(value, f)) for f in record.__struct_fields__})
+    return value
+
+
+def _from_records(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_from_records, value))
+    if isinstance(value, dict):
+        return {key: _from_records(item) for key, item in value.items()}
+    if isinstance(value, Record):
+        fields = {f: _from_records(getattr(value, f)) for f in value.__struct_fields__}
+        return CLASS_OF[type(value)](**fields)
     return value

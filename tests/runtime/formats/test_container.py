@@ -31,7 +31,7 @@ def opened(data):
 
 def by_the_manual(*frames):
     """A file written from docs/formats.md alone."""
-    data, checksum = b"\x89HEC" + struct.pack("<I", 1), 0
+    data, checksum = b"\x89HEC" + struct.pack("<I", 2), 0
     for text, payload in [(b'{"kind":"test"}', b""), *frames, (b"", b"")]:
         frame = struct.pack("<QQ", len(text), len(payload)) + text
         frame += bytes(-(len(data) + len(frame)) % 64) + payload
@@ -92,8 +92,8 @@ def test_frames_cannot_be_swapped_or_dropped():
 
 def test_a_newer_version_asks_for_an_upgrade():
     data = encoded([])
-    with pytest.raises(FileError, match=r"format version 2.*upgrade"):
-        opened(data[:4] + struct.pack("<I", 2) + data[8:])
+    with pytest.raises(FileError, match=r"format version 3.*upgrade"):
+        opened(data[:4] + struct.pack("<I", 3) + data[8:])
 
 
 @pytest.mark.parametrize("offset", [8, 16])

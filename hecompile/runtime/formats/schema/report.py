@@ -1,0 +1,52 @@
+"""How files hold a program's report."""
+
+from typing import Any
+
+from hecompile.runtime import report
+from hecompile.runtime.formats.schema import Record, stores
+
+
+@stores(report.LayerReport)
+class LayerReport(Record):
+    name: str
+    kind: str
+    origin: tuple[str, ...]
+    size: int
+    depth: int | None
+    estimated_seconds: float
+
+
+@stores(report.PassReport)
+class PassReport(Record):
+    name: str
+    change: str
+
+
+@stores(report.Report)
+class Report(Record):
+    backend: str
+    backend_reason: str
+    depth: int
+    security_bits: int
+    batch_size: int
+    task: str
+    tolerance: float
+    disagreement: float
+    changed_predictions: float | None
+    relative_error: float
+    measured_rows: int
+    calibrated: bool
+    request_bytes: int
+    response_bytes: int
+    evaluation_key_bytes: int
+    estimated_seconds: float
+    estimated_memory_bytes: int
+    ring_degree: int | None
+    modulus_bits: int | None
+    bootstraps: int | None
+    lookups: int | None
+    parameters: dict[str, Any]
+    model_layers: tuple[str, ...]
+    layers: tuple[LayerReport, ...]
+    passes: tuple[PassReport, ...]
+    notes: tuple[str, ...]
