@@ -2,6 +2,7 @@ import dataclasses
 import pkgutil
 from importlib import import_module
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -28,12 +29,18 @@ def test_each_family_of_records_has_its_migrations():
     assert modules(migrations) == modules(schema)
 
 
-def test_a_renamed_class_is_stored_under_its_declared_tag(monkeypatch):
-    header = Header("request", "abc", rows=np.int64(3))
-    monkeypatch.setattr(Header, "__name__", "Renamed")
-    stored = store(header)
-    assert stored.meta["is"] == "Header"
-    assert restore(Header, stored) == header
+def test_a_file_keeps_its_declared_names_when_the_code_changes_its_own():
+    @dataclasses.dataclass
+    class Renamed:
+        new_name: int
+
+    @schema.stores(Renamed)
+    class Declared(schema.Record):
+        new_name: int = msgspec.field(name="old_name")
+
+    stored = store(Renamed(np.int64(3)))
+    assert stored.meta == {"is": "Declared", "old_name": 3, "version": 2}
+    assert restore(Renamed, stored) == Renamed(3)
 
 
 @pytest.mark.parametrize(
