@@ -68,6 +68,6 @@ def read_calibration(calibration: Calibration, imported: Imported) -> Arrays:
 
 def check_calibration(rows: Arrays, imported: Imported, ranges: Mapping[str, Range]) -> None:
     try:
-        check(rows, imported.interface.inputs, ranges)
+        check(rows, imported.interface.inputs, ranges, imported.interface.head)
     except InputError as error:
         raise InputError(f"in the calibration rows: {error}") from error

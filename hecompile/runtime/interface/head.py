@@ -1,8 +1,10 @@
 """The client's steps before encrypting, each from a model input to one circuit input."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hecompile.common.arrays import Bounds, Floats, Indices
 from hecompile.errors import InputError
@@ -52,9 +54,13 @@ class OneHot:
     cast: str = "float64"
     """The type in which the model compares."""
 
+    def compared(self, rows: Floats) -> NDArray[Any]:
+        """The `columns`, as the model sees them."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            return rows[:, self.columns].astype(self.cast)
+
     def encode(self, rows: Floats) -> Floats:
-        with np.errstate(invalid="ignore"):
-            flags = rows[:, self.columns, None].astype(self.cast) == self.values
+        flags = self.compared(rows)[..., None] == self.values
         unknown = np.argwhere(~flags.any(axis=2))
         if self.strict and len(unknown):
             found = rows[unknown[0, 0], self.columns[unknown[0, 1]]]

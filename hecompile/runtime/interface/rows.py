@@ -12,12 +12,15 @@ from hecompile.common import disk
 from hecompile.common.arrays import Arrays, Floats
 from hecompile.errors import InputError
 from hecompile.runtime.interface.columns import find_columns, frame_header
-from hecompile.runtime.interface.steps import ModelInput
+from hecompile.runtime.interface.head import HeadStep
+from hecompile.runtime.interface.rules import rules_for
+from hecompile.runtime.interface.steps import Interface, ModelInput
 
 Rows = ArrayLike | Mapping[str, ArrayLike]
 """An array with the rows on its first axis, or such arrays by input name."""
 
 _SLAB_ELEMENTS = 1 << 20
+_MOST_RUNS_NAMED = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,55 +100,91 @@ def slabs(rows: Arrays, multiple: int = 1) -> Iterator[Arrays]:
                 disk.release(memoryview(owner.base))
 
 
-def check(rows: Arrays, inputs: Sequence[ModelInput], ranges: Mapping[str, Range]) -> None:
-    """Refuse, in one message, every row that the program could answer wrongly."""
-    problems = [
-        problem
-        for spec in inputs
-        if spec.name in rows
-        for problem in _problems(rows[spec.name], spec, ranges[spec.name])
-    ]
-    if problems:
-        raise InputError("\n".join(problems))
+@dataclass(frozen=True, eq=False)
+class Screened:
+    """Arranged rows, with the verdict on each."""
+
+    rows: Arrays
+    bad: NDArray[np.bool_]
+    """For each row, whether the program could answer it wrongly."""
+    message: str
+    """A line for each cause, which names its rows. Empty if no row is bad."""
+
+    def slabs(self, multiple: int = 1) -> Iterator[Arrays]:
+        """As `slabs`, with a good row in place of each bad one, whose answer is to be dropped.
+
+        The stand-in comes from the same run of `multiple` rows if that has a good one, so it puts
+        no chunk at a risk that the chunk did not run already.
+        """
+        first_good, start = int(self.bad.argmin()), 0
+        for slab in slabs(self.rows, multiple):
+            bad = self.bad[start : start + count(slab)]
+            if bad.any():
+                sources = np.arange(start, start + len(bad))
+                for chunk in np.unique(np.flatnonzero(bad) // multiple) * multiple:
+                    here = bad[chunk : chunk + multiple]
+                    good = first_good if here.all() else start + chunk + here.argmin()
+                    sources[chunk : chunk + multiple][here] = good
+                slab = {name: array[sources] for name, array in self.rows.items()}
+            start += len(bad)
+            yield slab
 
 
-def _problems(array: NDArray[Any], spec: ModelInput, accepted: Range) -> Iterator[str]:
-    whole = np.dtype(spec.dtype).kind in "biu" and array.dtype.kind == "f"
-    # The model sees 0.1 as a float32, which must not put it outside a range that ends at 0.1.
-    slack = 1e-6 * np.maximum(np.abs(accepted.low), np.abs(accepted.high))
-    low, high = accepted.low - slack, accepted.high + slack
-    absent, outside, fractional = np.zeros((3, len(array)), bool)
-    start = 0
-    for slab in slabs({spec.name: array}):
-        flat = slab[spec.name].reshape(-1, spec.size)
-        here = slice(start, start := start + len(flat))
-        if not ((flat.min(axis=0) >= low) & (flat.max(axis=0) <= high)).all():
-            absent[here] = np.isnan(flat).any(axis=1) & (not spec.missing)
-            outside[here] = ((flat < low) | (flat > high)).any(axis=1)
-        if whole:
-            fractional[here] = (np.floor(flat) < flat).any(axis=1)
+def screen(rows: Arrays, interface: Interface, ranges: Mapping[str, Range]) -> Screened:
+    """Find the rows that the program could answer wrongly. Refuse them all if most are such."""
+    screened = _screened(rows, interface.inputs, interface.head, ranges)
+    if 2 * screened.bad.sum() > len(screened.bad):
+        raise InputError(screened.message)
+    return screened
 
-    subject = f"input {spec.name!r}"
-    if absent.any():
-        yield f"{subject} is NaN or empty in {name_rows(absent)}; fill in or drop those rows"
-    if fractional.any():
-        yield f"{subject} takes whole numbers, but has fractions in {name_rows(fractional)}"
-    if outside.any():
-        row = int(outside.argmax())
-        values, least, most = np.broadcast_arrays(array[row].ravel(), accepted.low, accepted.high)
-        at = int(np.nanargmax(np.maximum(least - values, values - most)))
-        yield (
-            f"{subject} is outside the compiled range in {name_rows(outside)}: row {row} holds "
-            f"{values[at]:g} at element {at}, which may be {least[at]:g} to {most[at]:g}. Scale "
-            "the rows as the training data was scaled (--divide-by can), or compile again with "
-            "--calibration or --input-range that covers them"
-        )
+
+def check(
+    rows: Arrays,
+    inputs: Sequence[ModelInput],
+    ranges: Mapping[str, Range],
+    head: Sequence[HeadStep] = (),
+) -> None:
+    """Refuse, in one message, every row that `screen` would set aside."""
+    if message := _screened(rows, inputs, head, ranges).message:
+        raise InputError(message)
+
+
+def _screened(
+    rows: Arrays,
+    inputs: Sequence[ModelInput],
+    head: Sequence[HeadStep],
+    ranges: Mapping[str, Range],
+) -> Screened:
+    bad, lines = np.zeros(count(rows), bool), []
+    for spec in inputs:
+        if spec.name not in rows:
+            continue
+        accepted = ranges[spec.name]
+        steps = [step for step in head if step.source == spec.name]
+        rules, array = rules_for(spec, steps, (accepted.low, accepted.high)), rows[spec.name]
+        broken, start = np.zeros((len(rules), len(array)), bool), 0
+        for slab in slabs({spec.name: array}):
+            flat = slab[spec.name].reshape(-1, spec.size)
+            here = slice(start, start := start + len(flat))
+            for flags, rule in zip(broken, rules, strict=True):
+                flags[here] = rule.broken_by(flat)
+        named = np.zeros(len(array), bool)
+        for flags, rule in zip(broken, rules, strict=True):
+            if (fresh := flags & ~named).any():
+                row = int(fresh.argmax())
+                lines.append(rule.explain(name_rows(fresh), row, array[row].reshape(spec.size)))
+                named |= fresh
+        bad |= named
+    return Screened(rows, bad, "\n".join(lines))
 
 
 def name_rows(flags: NDArray[np.bool_]) -> str:
     """The flagged rows, as in "rows 3, 7-12 (counting from 0)"."""
     runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
     text = ", ".join(
-        f"{start}" if stop == start + 1 else f"{start}-{stop - 1}" for start, stop in runs
+        f"{start}" if stop == start + 1 else f"{start}-{stop - 1}"
+        for start, stop in runs[:_MOST_RUNS_NAMED]
     )
+    if rest := int(np.diff(runs[_MOST_RUNS_NAMED:]).sum()):
+        text += f" and {rest:,} more"
     return f"{'row' if flags.sum() == 1 else 'rows'} {text} (counting from 0)"
