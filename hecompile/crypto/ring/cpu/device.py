@@ -7,12 +7,12 @@ from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
-import psutil
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 from hecompile.circuits.ckks.instructions import IntegerMatrix
 from hecompile.common.arrays import Indices
+from hecompile.common.resources import available_memory
 from hecompile.crypto.ring.cpu import bases, panels, pointwise
 from hecompile.crypto.ring.cpu import bit_packing as packing
 from hecompile.crypto.ring.cpu.memory import Pool, discard
@@ -56,7 +56,7 @@ class CpuDevice:
         self._local = threading.local()
 
     def free_bytes(self) -> int:
-        return int(psutil.virtual_memory().available)
+        return available_memory()
 
     def empty(self, count: int, parts: int, limbs: int, n: int, lasting: bool = False) -> Stack:
         return self._pool.empty(count, parts, limbs, n, lasting)

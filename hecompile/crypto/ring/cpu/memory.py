@@ -10,9 +10,9 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 import numpy as np
-import psutil
 
 from hecompile.common.arrays import Floats
+from hecompile.common.resources import total_memory
 
 IDLE_BYTES = 3 << 29
 _LINE, _HUGE_PAGE = 64, 2 << 20
@@ -50,7 +50,7 @@ class _Arena:
 
     @cached_property
     def _space(self) -> memoryview:
-        return _aligned(min(IDLE_BYTES, psutil.virtual_memory().total // 4), _HUGE_PAGE)
+        return _aligned(min(IDLE_BYTES, total_memory() // 4), _HUGE_PAGE)
 
     def lend(self, size: int) -> _Loan:
         with self._lock:

@@ -5,7 +5,6 @@ So a helper that runs out of jobs waits inside the kernel, without the GIL, unti
 entered the next one and the GIL is free again. After a short idle spell it goes to sleep.
 """
 
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,10 +14,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 from numba import njit, types
-from numba.core import event
-from numba.core.compiler_lock import global_compiler_lock
 
-from hecompile.common.progress import announce
+from hecompile.common.forking import restart_in_children
+from hecompile.common.jit import cached_njit, entry_point
 from hecompile.crypto.ring.cpu.simd import fetch_add, observe, row
 from hecompile.crypto.ring.modular import Function
 
@@ -26,10 +24,15 @@ T = TypeVar("T")
 
 _CLAIMED, _FINISHED, _BELL = 0, 1, 2  # the fields of a board, which belongs to one launch
 _LEADER = -1
-_INLINED_MODULES = ("simd", "team", "transform")
+_INLINED = [
+    Path(__file__).parent / f"{name}.py" for name in ("../modular", "simd", "team", "transform")
+]
 _IDLE_SPINS = 1_000_000
 
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+ROUTINES: list[Callable[[], Any]] = []
+"""The getter of every routine that has been defined."""
 
 
 def inner(function: Function) -> Function:
@@ -46,30 +49,16 @@ def array(dimensions: int, element: Any = types.float64) -> Any:
     return types.Array(element, dimensions, "A", readonly=True)
 
 
-@cache
-def _source_digest() -> str:
-    """Numba's cache notices a change to a function's own file, but not to what it inlines."""
-    folder = Path(__file__).parent
-    sources = [folder.parent / "modular.py", *(folder / f"{n}.py" for n in _INLINED_MODULES)]
-    return f"_{zlib.crc32(b''.join(path.read_bytes() for path in sources)):08x}"
-
-
 def routine(*signature: Any) -> Callable[[Callable[..., Any]], Callable[[], Any]]:
     """Turn a function into a getter of its machine code, which is loaded or compiled at need."""
 
     def define(function: Callable[..., Any]) -> Callable[[], Any]:
-        function.__qualname__ += _source_digest()
-
         @cache
-        @global_compiler_lock  # type: ignore[untyped-decorator]
         def compiled() -> Any:
-            dispatcher = njit(**_OPTIONS, cache=True, nogil=True)(function)
-            # `compile` would first import all of numba's compiler, even for code that is cached.
-            if cached := dispatcher._cache._load_overload(signature, dispatcher.targetctx):
-                return cached.entry_point
-            with event.install_listener("numba:compile", _Announcer()):
-                return dispatcher.compile(signature)
+            dispatcher = cached_njit(**_OPTIONS, nogil=True, inlines=_INLINED)(function)
+            return entry_point(dispatcher, signature)
 
+        ROUTINES.append(compiled)
         return compiled
 
     return define
@@ -78,14 +67,6 @@ def routine(*signature: Any) -> Callable[[Callable[..., Any]], Callable[[], Any]
 def kernel(*signature: Any) -> Callable[[Callable[..., Any]], Callable[[], Any]]:
     """A routine of `(board, seen, ...)` that loops on `next_job`, for `Team.launch`."""
     return routine(types.int64[::1], types.int64, *signature)
-
-
-class _Announcer(event.Listener):  # type: ignore[misc]
-    def on_start(self, _: object) -> None:
-        announce("Compiling kernels for this machine (first run only)")
-
-    def on_end(self, _: object) -> None:
-        pass
 
 
 @inner
@@ -117,8 +98,12 @@ class Team:
         self._blank = np.array([0, 0, self._bell.ctypes.data])
         self._launches = 0
         self._work: tuple[int, Any, Any, tuple[Any, ...]] | None = None
-        self._pool = ThreadPoolExecutor(max(1, size - 1), "hecompile")
-        self._helpers: list[Future[None] | None] = [None] * (size - 1)
+        self.restart_after_fork()
+        restart_in_children(self)
+
+    def restart_after_fork(self) -> None:
+        self._pool = ThreadPoolExecutor(max(1, self.size - 1), "hecompile")
+        self._helpers: list[Future[None] | None] = [None] * (self.size - 1)
 
     def launch(self, function: Callable[[], Any], *arguments: Any) -> None:
         compiled, board = function(), self._blank.copy()
