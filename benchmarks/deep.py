@@ -1,6 +1,7 @@
 """One full-size bootstrap, and the deep models of `shared/third_party`."""
 
 import json
+import statistics
 import sys
 import tempfile
 from math import log2
@@ -11,7 +12,7 @@ import onnx
 
 import hecompile
 from benchmarks.families import compile_by_command
-from benchmarks.measure import best_of, process, publish, timed
+from benchmarks.measure import median_of, process, publish, timed
 from benchmarks.models import SHARED, Case, pixels
 from hecompile.backends.ckks.bootstrap.procedure import failure_probability
 from hecompile.crypto.ring.ring import MAX_MODULUS_BITS, SPARSE_DEGREE
@@ -29,7 +30,7 @@ def bootstrap(_):
         holder = client.key_holder(client.make_secret())
         x = np.random.default_rng(0).uniform(-1, 1, (1, slots))
         evaluator = scheme.Server(circuit).evaluator(dict(holder.evaluation_key()), "cpu", 1)
-        response, seconds = best_of(4, evaluator.run, {"x": holder.encrypt("x", x)})
+        response, seconds = median_of(5, evaluator.run, {"x": holder.encrypt("x", x)})
         error = np.abs(holder.decrypt(response, 1)["y"] - x)
         table.append(
             {
@@ -56,10 +57,8 @@ def third_party(name):
         images = images.transpose(0, 2, 3, 1) if how["layout"] == "NHWC" else images
         return images.reshape(-1, *how["shape"])
 
-    model, options = (
-        onnx.load(SHARED / f"third_party/{name}.onnx"),
-        {"tolerance": 0.02} if "resnet" in name else {},
-    )
+    model = onnx.load(SHARED / f"third_party/{name}.onnx")
+    options = {"task": "classification"} | ({"tolerance": 0.02} if "resnet" in name else {})
     return Case(name, model, prepared("calibration"), prepared("test"), 1, options)
 
 
@@ -103,7 +102,7 @@ def models(_):
                 "keygen": keygen,
                 "keys MB": report.evaluation_key_bytes / 1e6,
                 "first image": first,
-                "later ones": max(later, default=""),
+                "later ones": statistics.median(later) if later else "",
                 "peak MB": run.peak_bytes / 1e6,
                 "against the simulator": f"{difference:.0e} on {count}",
             }

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import hecompile
-from benchmarks.measure import best_of, process, publish
+from benchmarks.measure import median_of, process, publish
 
 
 def serve(folder, threads, repeats):
@@ -16,16 +16,14 @@ def serve(folder, threads, repeats):
     server = hecompile.Server.load(
         folder / "server.hec", folder / "evaluation.key", threads=threads
     )
-    response, seconds = best_of(repeats, server.run, hecompile.Request.load(folder / "request"))
+    response, seconds = median_of(repeats, server.run, hecompile.Request.load(folder / "request"))
     response.save(folder / "response")
     print(json.dumps(seconds))
 
 
 def measure(case, batch_size, threads=1, rows=None, **options):
     """The program's report, a server's process, and the decrypted and simulated outputs."""
-    program = hecompile.compile(
-        case.model, calibration=case.calibration, batch_size=batch_size, **options
-    )
+    program = case.compile(batch_size, **options)
     rows, client = case.rows(rows or batch_size), program.client()
     seconds = program.report.estimated_seconds
     with tempfile.TemporaryDirectory() as name:
@@ -33,22 +31,20 @@ def measure(case, batch_size, threads=1, rows=None, **options):
         program.save(folder)
         client.save_keys(folder)
         client.encrypt_lazily(rows).save(folder / "request")
-        repeats = 1 if seconds > 20 else int(np.clip(1 / seconds, 3, 20))
+        repeats = int(np.clip(1 / seconds, 3, 21))
         server = process(sys.executable, "-m", "benchmarks.estimates", folder, threads, repeats)
         outputs = client.decrypt(folder / "response")
     return program.report, server, outputs, case.expected(rows)
 
 
 def run(_):
-    from benchmarks.models import SHARED, cryptonets, reference
+    from benchmarks.models import cryptonets, reference
 
     runs = [(cryptonets(), 1, 1), (cryptonets(), 4096, 1)]
-    if SHARED.is_dir():
-        for name in ("lola", "mlp_square"):
-            runs += [(reference(name), size, 1) for size in (1, 7, 64, 256, 1000, 4096)]
-        runs += [(reference("hcnn_mnist"), size, 1) for size in (1, 4096)]
-        runs += [(reference(name), 1, 1) for name in ("mlp_sigmoid", "mlp_relu", "lenet5_relu")]
-        runs += [(reference("hcnn_cifar"), 1, 2), (reference("hcnn_cifar"), 4096, 2)]
+    for name in ("lola", "mlp_square"):
+        runs += [(reference(name), size, 1) for size in (1, 7, 64, 256, 1000, 4096)]
+    runs += [(reference("hcnn_mnist"), size, 1) for size in (1, 4096)]
+    runs += [(reference(name), 1, 2) for name in ("mlp_sigmoid", "mlp_relu", "lenet5_relu")]
     table = []
     for case, size, threads in runs:
         report, server, outputs, expected = measure(case, size, threads)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -23,6 +24,15 @@ def timed(action, *arguments, **options):
     """The result, and the seconds that it took."""
     start = time.perf_counter()
     return action(*arguments, **options), time.perf_counter() - start
+
+
+def median_of(repeats, action, *arguments):
+    """The last result, and the median of the seconds."""
+    times = []
+    for _ in range(repeats):
+        result, seconds = timed(action, *arguments)
+        times.append(seconds)
+    return result, statistics.median(times)
 
 
 def best_of(repeats, action, *arguments):
@@ -84,6 +94,11 @@ def figure(value):
     if not isinstance(value, float):
         return f"{value:,}" if isinstance(value, int) else str(value)
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 10 else f"{value:.2g}"
+
+
+def ratio(slower, faster):
+    """To two significant digits, which is all that a timing supports."""
+    return f"{figure(float(f'{slower / faster:.2g}'))}x"
 
 
 def publish(section, rows):

@@ -1,6 +1,6 @@
 """The models that the benchmarks run, with rows to calibrate on and rows to test."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -9,10 +9,12 @@ import onnx.parser
 from skl2onnx import to_onnx
 from sklearn import datasets, ensemble, linear_model, neural_network, pipeline, preprocessing
 
+import hecompile
 from benchmarks.measure import ROOT
 from hecompile.frontend import import_model
 
 SHARED = ROOT.parent / "shared"
+"""Models and data that cannot be distributed. Sections that need them are skipped without."""
 EXAMPLE = ROOT / "examples/cryptonets"
 
 
@@ -27,6 +29,10 @@ class Case:
 
     def rows(self, count):
         return np.resize(self.test, (count, *self.test.shape[1:]))
+
+    def compile(self, batch_size, **options):
+        options = self.options | options
+        return hecompile.compile(self.model, self.calibration, batch_size=batch_size, **options)
 
     def expected(self, rows):
         imported = import_model(self.model)
@@ -49,10 +55,10 @@ def cryptonets():
 
 
 def reference(name, batch_size=4096):
-    """One of the networks in `shared/models`, beside the checkout."""
-    data = "cifar10" if "cifar" in name else "mnist"
-    images = (pixels(SHARED / f"data/{data}_{part}.npz") for part in ("calibration", "test"))
-    return Case(name, onnx.load(SHARED / f"models/{name}.onnx"), *images, batch_size)
+    """One of the MNIST classifiers in `networks/`."""
+    model = onnx.load(ROOT / f"benchmarks/networks/{name}.onnx")
+    options = {"task": "classification"}
+    return replace(cryptonets(), name=name, model=model, batch_size=batch_size, options=options)
 
 
 def from_text(name, shape, outputs, lines, weights, batch_size):
@@ -120,6 +126,4 @@ def families():
     """Those with a star were made for this benchmark, and nothing was tuned to them."""
     cases = [cryptonets(), signal_cnn(), logistic(), tanh_network(), boosted_trees()]
     cases.append(boosted_trees("the same, TFHE*", 2, backend="tfhe"))
-    if SHARED.is_dir():
-        cases += [reference("mlp_relu", 512), reference("lenet5_relu", 4)]
-    return cases
+    return [*cases, reference("mlp_relu", 512), reference("lenet5_relu", 4)]

@@ -3,9 +3,8 @@
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-import hecompile
-from benchmarks.measure import best_of, publish
-from benchmarks.models import SHARED, cryptonets, reference
+from benchmarks.measure import median_of, publish
+from benchmarks.models import cryptonets, reference
 from hecompile.circuits.ckks.instructions import MatrixProduct
 
 SIZE = 2000
@@ -20,13 +19,13 @@ def operations(circuit):
 
 def run(_):
     table, square = [], np.random.default_rng(0).random((SIZE, SIZE))
-    for case in [cryptonets(), *map(reference, ("lola", "mlp_square") * SHARED.is_dir())]:
-        program = hecompile.compile(case.model, calibration=case.calibration, batch_size=4096)
+    for case in [cryptonets(), *map(reference, ("lola", "mlp_square"))]:
+        program = case.compile(4096)
         client = program.client()
         server = program.server(client.evaluation_key, threads=1)
-        _, seconds = best_of(6, server.run, client.encrypt(case.rows(4096)))
+        _, seconds = median_of(7, server.run, client.encrypt(case.rows(4096)))
         with threadpool_limits(1):
-            peak = 2 * SIZE**3 / best_of(4, np.matmul, square, square)[1]
+            peak = 2 * SIZE**3 / median_of(7, np.matmul, square, square)[1]
         rate = operations(program.half.server_scheme.circuit) / seconds
         table.append(
             {
