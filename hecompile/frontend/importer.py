@@ -13,7 +13,7 @@ from hecompile.errors import ModelError
 from hecompile.frontend import operators  # noqa: F401  (fills the table of lowerings)
 from hecompile.frontend.builder.elements import along, batch_axis, elements_of, ids_of, rows_of
 from hecompile.frontend.builder.formula import Formula
-from hecompile.frontend.builder.graph_builder import Circuit
+from hecompile.frontend.builder.graph_builder import GraphBuilder
 from hecompile.frontend.builder.limits import MixesRows, Unsupported
 from hecompile.frontend.builder.tensor import Tensor
 from hecompile.frontend.onnx.batching import Batching, Shape, plain, readings
@@ -53,7 +53,7 @@ def import_model(
     versions = opsets(model)
     refusals: list[list[Problem]] = []
     for batching in readings(model.graph, row_shapes or {}):
-        walk = Walk(Circuit(batching.rows))
+        walk = Walk(GraphBuilder(batching.rows))
         inputs = {spec.name: _input(walk.circuit, batching, spec) for spec in batching.inputs}
         values = walk.graph(model.graph, inputs, versions)
         outputs = _outputs(walk, batching, [o.name for o in model.graph.output], values)
@@ -67,7 +67,7 @@ def import_model(
     raise _refusal(refusals[0 if batching.dynamic else -1], versions)
 
 
-def _input(circuit: Circuit, batching: Batching, spec: ModelInput) -> Tensor:
+def _input(circuit: GraphBuilder, batching: Batching, spec: ModelInput) -> Tensor:
     name = circuit.add_input(Copy(spec.name, spec.name), spec.shape)
     elements = circuit.elements.start[name] + np.arange(spec.size).reshape(spec.shape)
     shape, axis = batching.shape(spec), batching.axes[spec.name]
@@ -97,7 +97,7 @@ def _outputs(
 
 
 def _output(
-    circuit: Circuit, batching: Batching, name: str, value: Any
+    circuit: GraphBuilder, batching: Batching, name: str, value: Any
 ) -> tuple[ModelOutput, int | None]:
     if isinstance(value, list) or not value.size:
         raise Unsupported("is a sequence, or is empty; leave it out")

@@ -10,20 +10,20 @@ from hecompile.common.arrays import Floats, Indices
 
 
 @dataclass(eq=False, repr=False)
-class Term:
+class Expression:
     """An encrypted value. It has operands if it is an elementwise function of one other."""
 
     ids: Indices
-    operands: "tuple[Term | Floats, ...]" = ()
+    operands: "tuple[Expression | Floats, ...]" = ()
     """A constant is one number, or one for each element of a row."""
     function: Callable[..., Any] = np.positive
     label: str = ""
     layer: str = ""
-    parent: "Term | None" = None
+    parent: "Expression | None" = None
     """The last affine term that every path from the root to this one goes through."""
     affine: bool = True
     polynomial: bool = True
-    root: "Term" = field(init=False)
+    root: "Expression" = field(init=False)
     depth: int = field(init=False)
     order: int = field(init=False)
     """Greater than that of each operand."""
@@ -31,10 +31,12 @@ class Term:
     def __post_init__(self) -> None:
         self.root = self.parent.root if self.parent else self
         self.depth = self.parent.depth + 1 if self.parent else 0
-        self.order = 1 + max((x.order for x in self.operands if isinstance(x, Term)), default=0)
+        self.order = 1 + max(
+            (x.order for x in self.operands if isinstance(x, Expression)), default=0
+        )
 
 
-def common_source(terms: Iterable[Term]) -> Term | None:
+def common_source(terms: Iterable[Expression]) -> Expression | None:
     """The last affine term that all of these are elementwise functions of."""
     first, *others = (term if term.affine or not term.parent else term.parent for term in terms)
     for other in others:
@@ -50,27 +52,27 @@ def common_source(terms: Iterable[Term]) -> Term | None:
 class Formula:
     """A term as a function of its parent, on flat rows."""
 
-    def __init__(self, term: Term) -> None:
+    def __init__(self, term: Expression) -> None:
         self._term = term
 
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[Expression]:
         found, waiting = {self._term: None}, [self._term]
         while waiting:
             for x in waiting.pop().operands:
-                if isinstance(x, Term) and x is not self._term.parent and x not in found:
+                if isinstance(x, Expression) and x is not self._term.parent and x not in found:
                     found[x] = None
                     waiting.append(x)
         return sorted(found, key=lambda term: term.order)
 
     def __call__(self, rows: Floats) -> Floats:
         terms = self.terms()
-        last_use = {x: term for term in terms for x in term.operands if isinstance(x, Term)}
+        last_use = {x: term for term in terms for x in term.operands if isinstance(x, Expression)}
         values = {self._term.parent: rows}
         for term in terms:
-            operands = [values[x] if isinstance(x, Term) else x for x in term.operands]
+            operands = [values[x] if isinstance(x, Expression) else x for x in term.operands]
             with np.errstate(all="ignore"):
                 values[term] = np.asarray(term.function(*operands), np.float64)
             for x in term.operands:
-                if isinstance(x, Term) and last_use[x] is term:
+                if isinstance(x, Expression) and last_use[x] is term:
                     values.pop(x, None)
         return values[self._term]

@@ -13,7 +13,7 @@ from scipy import sparse
 from hecompile.common.arrays import Floats, Indices
 from hecompile.frontend.builder.elements import Elements, Lane, Part
 from hecompile.frontend.builder.limits import MAX_GRAPH_ELEMENTS, MAX_NODES, TooLarge, check_size
-from hecompile.frontend.builder.tail import Tail
+from hecompile.frontend.builder.tail import TailBuilder
 from hecompile.ir.factors import Convolution, Dense, Factor, Gather
 from hecompile.ir.graph import Add, Input, Linear, Node
 from hecompile.runtime.interface.head import HeadStep
@@ -21,13 +21,13 @@ from hecompile.runtime.interface.head import HeadStep
 Shape = tuple[int, ...]
 
 
-class Circuit:
+class GraphBuilder:
     def __init__(self, batch: int) -> None:
         self.batch = batch
         self.nodes: dict[str, Node] = {}
         self.head: dict[str, HeadStep] = {}
         self.elements = Elements()
-        self.tail = Tail(batch)
+        self.tail = TailBuilder(batch)
         self._selections: dict[bytes, str] = {}
         self._size = 0
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from hecompile.common.arrays import Floats, Indices
 from hecompile.frontend.builder.elements import Lane
-from hecompile.frontend.builder.formula import Formula, Term, common_source
-from hecompile.frontend.builder.graph_builder import Circuit
+from hecompile.frontend.builder.formula import Expression, Formula, common_source
+from hecompile.frontend.builder.graph_builder import GraphBuilder
 from hecompile.frontend.builder.limits import Unsupported, check_size
 from hecompile.frontend.builder.tail import is_public
 from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, move, stack
@@ -86,7 +86,7 @@ def minimum(blocks: Tensor) -> Tensor:
 
 def detached(x: Value) -> Value:
     """The same value, as the start of a new function instead of a part of the last."""
-    return replace(x, term=Term(x.ids)) if isinstance(x, Tensor) else x
+    return replace(x, term=Expression(x.ids)) if isinstance(x, Tensor) else x
 
 
 def _is_number(x: Operand, number: float) -> bool:
@@ -112,11 +112,11 @@ def _on_client(name: str, operands: Sequence[Operand], shape: tuple[int, ...]) -
 
 def _on_server(
     name: str, function: Callable[..., Any], operands: Sequence[Operand], shape: tuple[int, ...]
-) -> Term:
+) -> Expression:
     tensors = [x for x in operands if isinstance(x, Tensor)]
     circuit = tensors[0].circuit
     terms = [
-        x.term if x.term and x.shape == shape else Term(np.broadcast_to(x.ids, shape))
+        x.term if x.term and x.shape == shape else Expression(np.broadcast_to(x.ids, shape))
         for x in tensors
     ]
     source = common_source(terms)
@@ -129,14 +129,16 @@ def _on_server(
     lane = circuit.lane(*(term.ids[..., None] for term in terms))
     remaining = iter(terms)
     flat = [next(remaining) if isinstance(x, Tensor) else _per_row(lane, x) for x in operands]
-    arithmetic = name in ("Add", "Sub", "Mul") or (name == "Div" and not isinstance(flat[1], Term))
+    arithmetic = name in ("Add", "Sub", "Mul") or (
+        name == "Div" and not isinstance(flat[1], Expression)
+    )
     if source is None:
         if not arithmetic:
             raise Unsupported("is supported only with a constant as one of its operands")
-        return Term(circuit.ids(_arithmetic(circuit, lane, name, flat), lane))
+        return Expression(circuit.ids(_arithmetic(circuit, lane, name, flat), lane))
 
     affine = arithmetic and all(t.affine for t in terms) and (name != "Mul" or len(terms) == 1)
-    term = Term(
+    term = Expression(
         source.ids,
         tuple(flat),
         function,
@@ -203,7 +205,9 @@ def _power(x: Value, exponent: int) -> Value:
     return result
 
 
-def _arithmetic(circuit: Circuit, lane: Lane, name: str, flat: Sequence[Term | Floats]) -> str:
+def _arithmetic(
+    circuit: GraphBuilder, lane: Lane, name: str, flat: Sequence[Expression | Floats]
+) -> str:
     shape = lane.shape
 
     def scaled(elements: Indices, factor: Floats | float) -> str:
@@ -212,7 +216,7 @@ def _arithmetic(circuit: Circuit, lane: Lane, name: str, flat: Sequence[Term | F
         return circuit.weighted_sum(elements, np.broadcast_to(factor, lane.count), shape)
 
     a, b = flat
-    if isinstance(a, Term) and isinstance(b, Term):
+    if isinstance(a, Expression) and isinstance(b, Expression):
         left, right = (
             scaled(lane.elements[0], 1),
             scaled(lane.elements[1], -1 if name == "Sub" else 1),
@@ -221,7 +225,7 @@ def _arithmetic(circuit: Circuit, lane: Lane, name: str, flat: Sequence[Term | F
         return circuit.add(kind(left, right, shape=shape, origin=circuit.origin))
 
     (elements,) = lane.elements
-    (constant,) = (x for x in flat if not isinstance(x, Term))
+    (constant,) = (x for x in flat if not isinstance(x, Expression))
     if name in ("Mul", "Div"):
         with np.errstate(divide="ignore"):
             return scaled(elements, constant if name == "Mul" else 1 / constant)

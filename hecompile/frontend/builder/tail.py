@@ -30,7 +30,7 @@ def is_public(constant: NDArray[Any] | float) -> bool:
     return bool(constant.dtype.type(float(f"{float(number):.{digits}g}")) == number)
 
 
-class Tail:
+class TailBuilder:
     def __init__(self, batch: int) -> None:
         self.layer = ""
         self.steps: dict[str, TailStep] = {}

@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from hecompile.common.arrays import Indices
 from hecompile.frontend.builder.elements import Elements, adopt_constants, elements_of, rows_of
-from hecompile.frontend.builder.formula import Term
-from hecompile.frontend.builder.graph_builder import Circuit
+from hecompile.frontend.builder.formula import Expression
+from hecompile.frontend.builder.graph_builder import GraphBuilder
 from hecompile.frontend.builder.limits import Unsupported, check_size
 from hecompile.frontend.builder.tail import is_public
 
@@ -19,9 +19,9 @@ from hecompile.frontend.builder.tail import is_public
 class Tensor:
     """It has up to two forms, and whichever the model's outputs do not need is dropped."""
 
-    circuit: Circuit
+    circuit: GraphBuilder
     dtype: np.dtype[Any]
-    term: Term | None
+    term: Expression | None
     """How the server computes it, if it can."""
     clear: Indices | None = None
     """Its ids in the tail, if the client could compute it after decrypting."""
@@ -31,8 +31,8 @@ class Tensor:
     """What one lowering tells the next about this very value."""
 
     @classmethod
-    def of(cls, circuit: Circuit, ids: Indices, dtype: DTypeLike) -> "Tensor":
-        return cls(circuit, np.dtype(dtype), Term(ids))
+    def of(cls, circuit: GraphBuilder, ids: Indices, dtype: DTypeLike) -> "Tensor":
+        return cls(circuit, np.dtype(dtype), Expression(ids))
 
     @property
     def ids(self) -> Indices:
@@ -68,7 +68,7 @@ class Tensor:
         return self.view(lambda ids: ids[index])
 
     def view(self, rearrange: Callable[[Indices], Indices]) -> "Tensor":
-        term = None if self.term is None else Term(np.asarray(rearrange(self.ids)))
+        term = None if self.term is None else Expression(np.asarray(rearrange(self.ids)))
         clear = None if self.clear is None else np.asarray(rearrange(self.clear))
         return replace(self, term=term, clear=clear)
 
@@ -119,7 +119,7 @@ def move(rearrange: Callable[..., Sequence[Any]], *values: Value) -> list[Value]
             if not parts:
                 results.append(constants.reshape(ids.shape).astype(dtype))
                 continue
-        term = Term(ids) if hidden else None
+        term = Expression(ids) if hidden else None
         notes = tensors[0].notes if len(values) == 1 else {}
         results.append(Tensor(circuit, dtype, term, clear[i] if clear else None, scores, notes))
     return results

@@ -1,69 +1,21 @@
 """The original model, run by onnxruntime on rows."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from numpy.typing import NDArray
 
 from hecompile.common.arrays import Arrays
 from hecompile.errors import ModelError
 from hecompile.frontend.onnx.batching import Batching
+from hecompile.frontend.onnx.sessions import Runner, session
 from hecompile.runtime.interface.steps import ModelOutput
 
-_Runner = Callable[[list[str], dict[str, Any]], Any]
 _ELEMENTS_PER_RUN = 1 << 18
-_RARE_FLOATS = (onnx.TensorProto.DOUBLE, onnx.TensorProto.BFLOAT16)
-
-
-def session(model: onnx.ModelProto) -> _Runner:
-    # onnxruntime's errors share no base class.
-    with suppress(Exception):
-        return _onnxruntime(model)
-    with suppress(Exception):
-        return _in_float32(model)
-    from onnx.reference import ReferenceEvaluator  # Slow, but it knows the newest opsets.
-
-    return ReferenceEvaluator(model).run
-
-
-def _onnxruntime(model: onnx.ModelProto) -> _Runner:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    loaded = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
-    return cast(_Runner, loaded.run)
-
-
-def _in_float32(original: onnx.ModelProto) -> _Runner:
-    """onnxruntime lacks many operators, such as Conv, in float64 and bfloat16."""
-    model = copy.deepcopy(original)
-    graph, single = model.graph, onnx.TensorProto.FLOAT
-    attributes = [a for node in graph.node for a in node.attribute]
-    for tensor in (*graph.initializer, *(a.t for a in attributes)):
-        if tensor.data_type in _RARE_FLOATS:
-            values = onnx.numpy_helper.to_array(tensor).astype(np.float32)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
-    for attribute in attributes:
-        if attribute.name == "to" and attribute.i in _RARE_FLOATS:
-            attribute.i = single
-    changed = set()
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        if value.type.tensor_type.elem_type in _RARE_FLOATS:
-            value.type.tensor_type.elem_type = single
-            changed.add(value.name)
-    run = _onnxruntime(model)
-    return lambda names, feeds: run(
-        names, {name: x.astype(np.float32) if name in changed else x for name, x in feeds.items()}
-    )
 
 
 @dataclass(frozen=True)
@@ -95,7 +47,7 @@ class Reference:
         }
 
     @cached_property
-    def _session(self) -> _Runner:
+    def _session(self) -> Runner:
         return session(self.model)
 
     def _run(self, rows: Arrays, chosen: NDArray[Any]) -> list[NDArray[Any]]:

@@ -11,7 +11,7 @@ import onnx
 
 from hecompile.errors import Error, ModelError
 from hecompile.frontend.builder.elements import adopt_constants, ids_of
-from hecompile.frontend.builder.graph_builder import Circuit
+from hecompile.frontend.builder.graph_builder import GraphBuilder
 from hecompile.frontend.builder.limits import MixesRows, Unsupported, check_size
 from hecompile.frontend.builder.tensor import Tensor
 from hecompile.frontend.onnx.definitions import EXPANDED, definition
@@ -32,7 +32,7 @@ class Problem:
 
 
 class Walk:
-    def __init__(self, circuit: Circuit) -> None:
+    def __init__(self, circuit: GraphBuilder) -> None:
         self.circuit = circuit
         self.problems: list[Problem] = []
         self.operators: dict[str, str] = {}

@@ -21,7 +21,7 @@ _Pads = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingKernel:
     """How a kernel slides over the spatial axes."""
 
     sizes: tuple[int, ...]
@@ -31,7 +31,7 @@ class Window:
     pads: _Pads
 
     @classmethod
-    def declared(cls, call: Call, sizes: Sequence[int], kernel: Sequence[int]) -> "Window":
+    def declared(cls, call: Call, sizes: Sequence[int], kernel: Sequence[int]) -> "SlidingKernel":
         rank = len(sizes)
         pads = call.get("pads") or [0] * 2 * rank
         if call.get("auto_pad") == "VALID":
@@ -52,7 +52,7 @@ class Window:
         )
 
     @classmethod
-    def of(cls, call: Call, sizes: Sequence[int], kernel: Sequence[int]) -> "Window":
+    def of(cls, call: Call, sizes: Sequence[int], kernel: Sequence[int]) -> "SlidingKernel":
         window = cls.declared(call, sizes, kernel)
         if not (mode := call.get("auto_pad", "")).startswith("SAME"):
             return window
@@ -63,7 +63,7 @@ class Window:
     def spans(self) -> NDArray[np.int64]:
         return np.asarray((np.array(self.kernel) - 1) * self.dilations + 1)
 
-    def rounded_up(self) -> "Window":
+    def rounded_up(self) -> "SlidingKernel":
         """With room for a last, partial window, unless that would start in the padding."""
         pads = []
         for size, span, stride, (before, after) in zip(
@@ -99,7 +99,7 @@ def _halves(totals: NDArray[np.int64], more_after: bool) -> _Pads:
 
 def convolve(
     x: Tensor,
-    window: Window,
+    window: SlidingKernel,
     weight: NDArray[Any],
     groups: int,
     bias: NDArray[Any] | float = 0.0,
@@ -121,7 +121,7 @@ def convolve(
 
 def conv_of(call: Call, x: Tensor, weight: NDArray[Any], bias: NDArray[Any] | float) -> Tensor:
     return convolve(
-        x, Window.of(call, x.shape[2:], weight.shape[2:]), weight, call.get("group"), bias
+        x, SlidingKernel.of(call, x.shape[2:], weight.shape[2:]), weight, call.get("group"), bias
     )
 
 
@@ -134,7 +134,7 @@ def conv(call: Call) -> Value:
 def conv_transpose(call: Call) -> Value:
     """The input, spread out by the strides, under the mirrored kernel."""
     x, weight, groups = call.tensor(), call.constant(1), call.get("group")
-    window = Window.declared(call, x.shape[2:], weight.shape[2:])
+    window = SlidingKernel.declared(call, x.shape[2:], weight.shape[2:])
     rank, mode = len(window.sizes), call.get("auto_pad")
     spread = (np.array(window.sizes) - 1) * window.strides + 1
     extra = np.array(call.get("output_padding") or [0] * rank)
@@ -163,14 +163,14 @@ def conv_transpose(call: Call) -> Value:
     return convolve(wide, sliding, filters, groups, call.constant(2, 0.0))
 
 
-def _pooling(call: Call) -> tuple[Window, Window]:
+def _pooling(call: Call) -> tuple[SlidingKernel, SlidingKernel]:
     """The window as declared, and as `ceil_mode` extends it."""
     sizes = call.tensor().shape[2:]
-    window = Window.of(call, sizes, call.get("kernel_shape", sizes))
+    window = SlidingKernel.of(call, sizes, call.get("kernel_shape", sizes))
     return window, window.rounded_up() if call.get("ceil_mode") else window
 
 
-def _pool(x: Tensor, window: Window, divisors: NDArray[Any]) -> Tensor:
+def _pool(x: Tensor, window: SlidingKernel, divisors: NDArray[Any]) -> Tensor:
     check_size((x.shape[1], *window.kernel))
     weight = np.full((x.shape[1], 1, *window.kernel), 1 / divisors.max())
     scale = None if divisors.min() == divisors.max() else divisors.max() / np.maximum(divisors, 1)

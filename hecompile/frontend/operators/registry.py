@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from hecompile.frontend.builder.graph_builder import Circuit
+from hecompile.frontend.builder.graph_builder import GraphBuilder
 from hecompile.frontend.builder.limits import Unsupported, check_size
 from hecompile.frontend.builder.tensor import Tensor, Value, encrypted
 
@@ -34,7 +34,7 @@ class Call:
     inputs: Sequence[Any]
     """A `Value`, a list of them for a sequence, or None for an input left out."""
     opsets: Mapping[str, int]
-    circuit: Circuit
+    circuit: GraphBuilder
 
     @property
     def opset(self) -> int:

@@ -12,7 +12,7 @@ from hecompile.frontend.builder.elements import along
 from hecompile.frontend.builder.limits import check_size
 from hecompile.frontend.builder.pointwise import add, multiply
 from hecompile.frontend.builder.tensor import Tensor, Value
-from hecompile.frontend.onnx.reference import session
+from hecompile.frontend.onnx.sessions import session
 from hecompile.frontend.operators.registry import Call, operator
 
 _Array = NDArray[Any]
