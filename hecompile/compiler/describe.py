@@ -79,5 +79,5 @@ def _notes(job: Job, accuracy: Accuracy) -> Iterator[str]:
             f"and a tolerance of {tolerance:g} needs {needed:,}. Pass at least "
             f"{ceil(needed / HELD_OUT_SHARE):,} rows in all."
         )
-    elif accuracy.forecast > _THIN_MARGIN * tolerance:
-        yield f"The margin is thin: on other rows the figure may reach {accuracy.forecast:.2%}."
+    elif accuracy.excess > _THIN_MARGIN:
+        yield f"The margin is thin: the program has {accuracy}."

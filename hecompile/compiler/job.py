@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from hecompile.analysis.accuracy import SCORE_SLACK, Accuracy, Judge
+from hecompile.analysis.accuracy import Accuracy, Judge
 from hecompile.backends.target import Lowered
 from hecompile.compiler.options import Options
 from hecompile.compiler.sample import Sample
@@ -19,6 +19,8 @@ class Result:
     lowered: Lowered
     accuracy: Accuracy
     """Of the circuit's simulator."""
+    is_proven: bool = False
+    """Whether no accepted row can diverge."""
 
 
 @dataclass(frozen=True)
@@ -33,24 +35,20 @@ class Job:
     result: Result | None = None
 
     @classmethod
-    def start(cls, imported: Imported, sample: Sample, options: Options) -> Self:
-        judge = sample.judge(imported, options)
+    def start(
+        cls, imported: Imported, sample: Sample, options: Options, model: Imported | None = None
+    ) -> Self:
+        """`model` has the exact graph, if that of `imported` already strays from it."""
+        judge = sample.judge(imported, options, model)
         return cls(imported, sample, options, judge, imported.graph)
 
     def after(self, name: str, change: str, **fields: Any) -> Self:
         return replace(self, passes=(*self.passes, PassReport(name, change)), **fields)
 
     def refusal(self, cause: str, *remedies: str) -> AccuracyError:
-        tolerance = self.options.tolerance
-        allowed = f"a relative error of {100 * tolerance:g}%"
-        if self.judge.task == "classification":
-            allowed = (
-                f"{100 * tolerance:g}% of predictions to change and a relative error of "
-                f"{100 * SCORE_SLACK * tolerance:g}%"
-            )
         if not self.sample.calibrated:
             remedies = ("--calibration with real rows: these were made up", *remedies)
-        lines = [f"the tolerance allows {allowed}, but {cause}", "What to try:"]
+        lines = [f"the tolerance of {self.options.tolerance:g} is not met: {cause}", "What to try:"]
         return AccuracyError("\n".join([*lines, *(f"  {remedy}" for remedy in remedies)]))
 
     def larger_tolerance(self, accuracy: Accuracy) -> list[str]:

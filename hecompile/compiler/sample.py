@@ -1,11 +1,13 @@
 """The rows that a compilation rests on: some to fit to, and the others to judge by."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hecompile.analysis.accuracy import Judge
+from hecompile.analysis.accuracy.meaning import Answers, read_meaning
+from hecompile.analysis.accuracy.promise import attention_mask
 from hecompile.common.arrays import Arrays, Bounds, Values
 from hecompile.compiler.calibration import Calibration, check_calibration, read_calibration
 from hecompile.compiler.input_ranges import accepted_range
@@ -13,6 +15,7 @@ from hecompile.compiler.made_up import made_up_rows
 from hecompile.compiler.options import Options
 from hecompile.frontend import Imported
 from hecompile.ir.graph import Graph
+from hecompile.ir.interpreter import evaluate
 from hecompile.ir.rewrite import elements, take
 from hecompile.runtime.interface.rows import Range, count
 
@@ -38,12 +41,17 @@ class Sample:
     def for_fitting(self, imported: Imported) -> Values:
         return imported.interface.encode(take(self.rows, slice(self.held_out, None)))
 
-    def judge(self, imported: Imported, options: Options) -> Judge:
+    def judge(self, imported: Imported, options: Options, model: Imported | None = None) -> Judge:
+        """`model` has the exact graph, if that of `imported` already strays from it."""
         interface, chosen = imported.interface, take(self.rows, slice(self.held_out))
+        task = options.task or declared_task(imported)
         inputs, expected = interface.encode(chosen), imported.reference(chosen)
-        return Judge(
-            imported.graph, interface.finish, inputs, expected, options.tolerance, options.task
-        )
+        judge = Judge.of(imported.graph, interface, inputs, options.tolerance, task, expected)
+        if model is not None:
+            exact = evaluate(model.graph, model.interface.encode(chosen))
+            scores = read_meaning(model.interface, exact, task).read(exact).scores
+            judge = replace(judge, model=Answers(expected, scores))
+        return replace(judge, mask=attention_mask(chosen))
 
     def bounds(self, imported: Imported) -> dict[str, Bounds]:
         """The accepted range of each of the graph's inputs."""
@@ -52,6 +60,14 @@ class Sample:
             accepted, zeros = self.ranges[spec.name], np.zeros(spec.size)
             ranges[spec.name] = (accepted.low + zeros, accepted.high + zeros)
         return imported.interface.bounds(ranges)
+
+
+def declared_task(imported: Imported) -> str | None:
+    """A regressor of ai.onnx.ml says what it is. A classifier does so by its last steps."""
+    ends = [layer.operator for layer in imported.layers]
+    is_regressor = any(operator.endswith("Regressor") for operator in ends)
+    has_decision = any(layer.on_client for layer in imported.layers if "Regr" not in layer.operator)
+    return "regression" if is_regressor and not has_decision else None
 
 
 def draw_sample(imported: Imported, calibration: Calibration | None, options: Options) -> Sample:

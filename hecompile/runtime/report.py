@@ -24,6 +24,49 @@ class LayerReport:
     estimated_seconds: float
 
 
+WORDING = {
+    "predictions": "{figure} of predictions changed",
+    "class": "{figure} of class {subject} gained or lost",
+    "best": "{figure} of the best k changed",
+    "threshold": "{figure} of the {subject} of scores lost at their threshold",
+    "scores": "an RMS error of {figure} of the standard deviation in the scores{of_class}",
+    "column": "an RMS error of {figure} of the standard deviation in {column}",
+    "row": "one row off by {figure} of the standard deviation in {column}",
+    "unanswered": "{figure} of rows without an answer",
+}
+"""How each kind of clause reads in a sentence."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClauseReport:
+    """One clause of the promise, for one class, column or threshold. All figures are shares."""
+
+    kind: str
+    """A key of `WORDING`."""
+    output: str
+    subject: str
+    """The class, column or threshold, if the output has several."""
+    measured: float
+    limit: float
+    lower_bound: float
+    """What the figure is at least, on all rows of this kind, with 99% confidence."""
+    forecast: float
+    """What the figure may come to on other rows."""
+
+    @property
+    def is_broken(self) -> bool:
+        return self.lower_bound > self.limit
+
+    def __str__(self) -> str:
+        text = WORDING[self.kind].format(
+            figure=f"{100 * self.measured:.3g}%",
+            subject=self.subject,
+            of_class=f" of class {self.subject}" if self.subject else "",
+            column=f"{self.output}[{self.subject}]" if self.subject else self.output,
+        )
+        return f"{text} (limit {100 * self.limit:.3g}%)"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """Sizes and times are for `batch_size` rows on one thread."""

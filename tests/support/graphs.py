@@ -8,6 +8,7 @@ from hecompile.analysis.accuracy import Judge
 from hecompile.ir.factors import Convolution, Dense, Gather
 from hecompile.ir.graph import Add, Function, Graph, Input, Linear, Maximum, Multiply, Polynomial
 from hecompile.ir.interpreter import evaluate
+from hecompile.runtime.interface.steps import Interface, ModelOutput
 
 
 def linear(source, *factors, bias=0.0, shape=None):
@@ -97,6 +98,10 @@ def error_between(graph, original, rows):
     return np.sqrt(np.mean((found - expected) ** 2) / np.mean(expected**2))
 
 
-def judge_of(graph, tolerance, task="regression", count=600, finish=dict):
+def judge_of(graph, tolerance, task="regression", count=600):
+    outputs = tuple(
+        ModelOutput(key, key, graph.nodes[name].shape, "float64")
+        for key, name in graph.outputs.items()
+    )
     rows = normal_rows(graph, count, seed=2)
-    return Judge(graph, finish, rows, finish(evaluate(graph, rows)), tolerance, task)
+    return Judge.of(graph, Interface((), (), (), outputs), rows, tolerance, task)

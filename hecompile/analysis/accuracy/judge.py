@@ -1,0 +1,145 @@
+"""How far a program strays from the model, on rows that no fit has seen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from hecompile.analysis.accuracy.meaning import Answers, Meaning, read_meaning
+from hecompile.analysis.accuracy.promise import Accuracy, Promise
+from hecompile.common.arrays import Arrays, Floats, Values
+from hecompile.ir.graph import Graph
+from hecompile.ir.interpreter import evaluate
+from hecompile.ir.rewrite import require_finite, take
+from hecompile.runtime.interface.rows import count
+from hecompile.runtime.interface.steps import Interface
+
+FAR = 8
+"""A row has diverged if an output is this many times the largest of the model's, on any row."""
+
+_MOST_SEPARATE_COLUMNS = 32
+_SEARCH_STEPS, _CLOSE_ENOUGH = 16, 1.1
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    graph: Graph
+    """The graph that is being compiled, before any function in it is approximated."""
+    inputs: Values
+    """The held-out rows, as the graph takes them."""
+    exact: Values
+    """The graph's outputs for them."""
+    meaning: Meaning
+    model: Answers
+    """The model's answers for them."""
+    tolerance: float
+    weights: Floats
+    """How common each row's kind is among the user's rows, compared with these. The mean is 1."""
+    mask: Floats | None = None
+    _promises: dict[int, Promise] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        graph: Graph,
+        interface: Interface,
+        inputs: Values,
+        tolerance: float,
+        task: str | None = None,
+        expected: Arrays | None = None,
+    ) -> Self:
+        """For rows of equal weight. `expected` are onnxruntime's outputs, or else the graph's."""
+        exact = evaluate(graph, inputs)
+        for key, values in exact.items():
+            require_finite(graph.nodes[graph.outputs[key]], values)
+        meaning = read_meaning(interface, exact, task)
+        model = meaning.read(exact)
+        model = replace(model, outputs=expected or model.outputs)
+        return cls(graph, inputs, exact, meaning, model, tolerance, np.ones(count(inputs)))
+
+    @property
+    def task(self) -> str:
+        return self.meaning.task
+
+    def promise(self, rows: int | None = None) -> Promise:
+        """The promise on the first rows of `inputs`."""
+        rows = rows or count(self.inputs)
+        if rows not in self._promises:
+            model, mask = self.model.take(slice(rows)), self.mask
+            mask = None if mask is None else mask[:rows]
+            weights = self.weights[:rows]
+            self._promises[rows] = Promise(self.meaning, model, self.tolerance, weights, mask)
+        return self._promises[rows]
+
+    def test(self, graph: Graph, rows: int | None = None) -> Accuracy:
+        return self.measure(evaluate(graph, take(self.inputs, slice(rows))))
+
+    def measure(self, outputs: Values) -> Accuracy:
+        """Judge a circuit's outputs for the first rows of `inputs`. A row with NaN is flagged."""
+        limits = self._divergence_limits
+        sane = np.all([np.abs(outputs[k]).max(axis=1) <= limits[k] for k in limits], axis=0)
+        rows, diverged = len(sane), int((~sane).sum())
+        if diverged == rows:
+            return Accuracy(rows, rows, (), self.task)
+        answered = {k: np.where(sane[:, None], outputs[k], self.exact[k][:rows]) for k in limits}
+        clauses = self.promise(rows).clauses(self.meaning.read(answered))
+        return Accuracy(rows, diverged, clauses, self.task)
+
+    @cached_property
+    def allowances(self) -> Values:
+        """For each circuit output, `[columns]`: the RMS of noise that would use up the promise.
+
+        The noise is independent, in all columns at once, and the program's only error.
+        """
+        exact, rng = self.exact, np.random.default_rng(0)
+        alone = replace(self, model=self.meaning.read(exact))
+        noise = {key: rng.normal(size=values.shape) for key, values in exact.items()}
+
+        def fitted(sizes: Values) -> Values:
+            def excess(gain: float) -> float:
+                added = {k: exact[k] + gain * size * noise[k] for k, size in sizes.items()}
+                return alone.measure({**exact, **added}).excess
+
+            gain = _largest_gain(excess, 1 / self.tolerance)
+            return {key: gain * size for key, size in sizes.items()}
+
+        sizes = {key: self.tolerance * _spread(values) for key, values in exact.items()}
+        # The client's steps may make one column far more sensitive than the next.
+        columns = sum(len(size) for size in sizes.values())
+        if self.meaning.quantities and self.meaning.interface.tail:
+            if 1 < columns <= _MOST_SEPARATE_COLUMNS:
+                sizes = {
+                    key: np.sum([fitted({key: one})[key] for one in np.diag(size)], axis=0)
+                    for key, size in sizes.items()
+                }
+        elif len(sizes) > 1:
+            sizes = {key: fitted({key: size})[key] for key, size in sizes.items()}
+        return fitted(sizes)
+
+    @cached_property
+    def _divergence_limits(self) -> dict[str, float]:
+        return {key: FAR * (np.abs(values).max() or 1) for key, values in self.exact.items()}
+
+
+def _spread(values: Floats) -> Floats:
+    """Each column's standard deviation. A constant column takes the least of the others."""
+    spread, size = values.std(axis=0), np.abs(values).max(axis=0)
+    varies = spread > 1e-9 * size
+    return np.where(varies, spread, spread[varies].min() if varies.any() else size.max() or 1)
+
+
+def _largest_gain(excess: Callable[[float], float], most: float) -> float:
+    """About the largest gain whose excess is at most 1. The excess need not be linear in it."""
+    passing, failing, gain = 0.0, np.inf, 1.0
+    for _ in range(_SEARCH_STEPS):
+        found = excess(gain)
+        passing, failing = (gain, failing) if found <= 1 else (passing, gain)
+        if 1 / _CLOSE_ENOUGH <= found <= 1 or failing <= _CLOSE_ENOUGH * passing or passing >= most:
+            break
+        gain = min(gain * 0.97 / float(np.clip(found, 1 / 16, 16)), most)
+        if passing and np.isfinite(failing):
+            third = (failing / passing) ** (1 / 3)
+            gain = float(np.clip(gain, passing * third, failing / third))
+    return passing or gain
