@@ -1,6 +1,7 @@
 """The client's steps before encrypting, each from a model input to one circuit input."""
 
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ from numpy.typing import NDArray
 
 from hecompile.common.arrays import Bounds, Floats, Indices
 from hecompile.errors import InputError
+from hecompile.runtime.interface.documents import TokenCounts
 from hecompile.runtime.interface.flags import flag_bounds, flat_flags
 from hecompile.runtime.interface.grid import Compare
+from hecompile.runtime.interface.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +57,10 @@ class OneHot:
     cast: str = "float64"
     """The type in which the model compares."""
 
+    @property
+    def width(self) -> int:
+        return len(self.values)
+
     def compared(self, rows: Floats) -> NDArray[Any]:
         """The `columns`, as the model sees them."""
         with np.errstate(invalid="ignore", over="ignore"):
@@ -76,6 +83,36 @@ class OneHot:
 
 
 @dataclass(frozen=True, eq=False)
+class Category:
+    """For each of the `columns` of the text input `source`, a flag for each word it may hold."""
+
+    name: str
+    source: str
+    columns: Indices
+    vocabulary: Vocabulary
+    strict: bool
+    """Whether the model has no answer for a row that holds any other word."""
+    unanswered: tuple[str, ...] = ()
+    """The words for which it has none either."""
+
+    @property
+    def width(self) -> int:
+        return len(self.vocabulary.words)
+
+    def places(self, rows: NDArray[Any]) -> Indices:
+        """Where the word in each of the `columns` stands in the vocabulary, or -1."""
+        words = rows[:, self.columns]
+        found = map(self.vocabulary.places.get, words.flat, repeat(-1))
+        return np.fromiter(found, np.int64, words.size).reshape(words.shape)
+
+    def encode(self, rows: NDArray[Any]) -> Floats:
+        return flat_flags(self.places(rows)[..., None] == np.arange(self.width))
+
+    def bounds(self, low: Floats, high: Floats) -> Bounds:
+        return flag_bounds(len(self.columns) * self.width)
+
+
+@dataclass(frozen=True, eq=False)
 class Missing:
     """For each of the `columns` of `source`, whether it is NaN."""
 
@@ -90,4 +127,7 @@ class Missing:
         return flag_bounds(len(self.columns))
 
 
-HeadStep = Copy | OneHot | Missing | Compare
+Exclusive = OneHot | Category
+"""Steps whose flags are laid out `[len(columns), width]`, with at most one set for a column."""
+
+HeadStep = Copy | Exclusive | Missing | TokenCounts | Compare

@@ -15,6 +15,7 @@ from hecompile.common.arrays import Arrays, Bounds, Floats, Values
 from hecompile.errors import FileError
 from hecompile.runtime.interface.head import HeadStep
 from hecompile.runtime.interface.tail import TailStep
+from hecompile.runtime.interface.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,15 @@ class ModelInput:
     """Whether NaN may stand for a missing value."""
     columns: tuple[str, ...] = ()
     """The folded name of each element, if the calibration rows had a header."""
+    vocabularies: tuple[Vocabulary, ...] = ()
+    """For text, one for each element. That of a document has no words."""
+    is_used: bool = True
+    """Exporters keep the columns that a pipeline drops, and rows may leave those out."""
+
+    @property
+    def is_text(self) -> bool:
+        """Whether its rows are arrays of `str` objects."""
+        return self.dtype == "object"
 
     @property
     def size(self) -> int:
@@ -61,11 +71,19 @@ class Interface:
     def encode(self, rows: Arrays) -> Values:
         """The circuit inputs that derive from the given model inputs, which may be only some."""
         flat = {
-            spec.name: np.asarray(rows[spec.name], np.float64).reshape(-1, spec.size)
+            spec.name: np.asarray(rows[spec.name], object if spec.is_text else np.float64).reshape(
+                -1, spec.size
+            )
             for spec in self.inputs
             if spec.name in rows
         }
         return {s.name: s.encode(flat[s.source]) for s in self.head if s.source in flat}
+
+    @property
+    def encoded_size(self) -> int:
+        """How many values `encode` makes of one row."""
+        ranges = {spec.name: (np.zeros(spec.size), np.ones(spec.size)) for spec in self.inputs}
+        return sum(len(low) for low, _ in self.bounds(ranges).values())
 
     def bounds(self, ranges: Mapping[str, Bounds]) -> dict[str, Bounds]:
         """The bounds of the circuit's inputs, given the flat bounds of the model's."""

@@ -1,9 +1,19 @@
 """How files hold a model's inputs and outputs, and the client's steps before encrypting."""
 
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
 from hecompile.runtime.formats.schema import Array, Record, stores
 from hecompile.runtime.formats.schema.grid import Compare
 from hecompile.runtime.formats.schema.tail import Apply, Blockwise, Lookup, Select
-from hecompile.runtime.interface import head, rows, steps
+from hecompile.runtime.interface import documents, head, rows, steps, vocabulary
+
+
+@stores(vocabulary.Vocabulary)
+class Vocabulary(Record):
+    words: tuple[str, ...]
+    gap: str
 
 
 @stores(steps.ModelInput)
@@ -14,6 +24,8 @@ class ModelInput(Record):
     tokens: tuple[int, int] | None
     missing: bool
     columns: tuple[str, ...]
+    vocabularies: tuple[Vocabulary, ...]
+    is_used: bool
 
 
 @stores(head.Copy)
@@ -31,6 +43,46 @@ class OneHot(Record):
     values: Array
     strict: bool
     cast: str
+
+
+@stores(head.Category)
+class Category(Record):
+    name: str
+    source: str
+    columns: Array
+    vocabulary: Vocabulary
+    strict: bool
+    unanswered: tuple[str, ...]
+
+
+@stores(documents.Normalize)
+class Normalize(Record):
+    case: Literal["LOWER", "UPPER", "NONE"]
+    stopwords: tuple[str, ...]
+    is_case_sensitive: bool
+    is_ascii: bool
+
+
+@stores(documents.Tokenize)
+class Tokenize(Record):
+    pattern: str
+    separators: tuple[str, ...]
+    fewest_characters: Annotated[int, Meta(ge=1)]
+    marks_ends: bool
+
+
+@stores(documents.TokenCounts)
+class TokenCounts(Record):
+    name: str
+    source: str
+    columns: Array
+    stages: tuple[Normalize | Tokenize, ...]
+    grams: tuple[tuple[str, ...], ...]
+    places: Array
+    size: int
+    most_skipped: int
+    scaling: Literal["count", "binary", "log"]
+    norm: Literal["", "L1", "L2", "MAX"]
 
 
 @stores(head.Missing)
@@ -52,7 +104,7 @@ class ModelOutput(Record):
 @stores(steps.Interface)
 class Interface(Record):
     inputs: tuple[ModelInput, ...]
-    head: tuple[Copy | OneHot | Missing | Compare, ...]
+    head: tuple[Copy | OneHot | Category | Missing | TokenCounts | Compare, ...]
     tail: tuple[Select | Apply | Blockwise | Lookup, ...]
     outputs: tuple[ModelOutput, ...]
     texts: tuple[str, ...]

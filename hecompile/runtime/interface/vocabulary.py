@@ -1,0 +1,51 @@
+"""The words that a model knows in a column of text, and how a user's cell becomes one of them."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+_GAP_SPELLINGS = frozenset(
+    {"", "#N/A", "<NA>", "N/A", "NA", "NULL", "NaN", "None", "n/a", "nan", "null"}
+)
+"""What pandas reads as a missing value, so a model trained on its tables never saw them."""
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    words: tuple[str, ...] = ()
+    """In alphabetical order, since the model's own order may be a learned ranking."""
+    gap: str = ""
+    """The text that the model takes for a missing value."""
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {word: place for place, word in enumerate(self.words)}
+
+    def from_text(self, text: str) -> str:
+        """A string that a program passed. It is taken as it is, unless it is empty."""
+        return text or self.gap
+
+    def from_cell(self, cell: str) -> str:
+        """A cell of a table, in which padding means nothing and `NA` is a missing value."""
+        if not self.words or cell in self.places:
+            return cell
+        bare = cell.strip()
+        return self._unpadded.get(bare, self.gap if bare in _GAP_SPELLINGS else bare)
+
+    def from_number(self, number: float) -> str | None:
+        """A code such as 007 that has been parsed as a number. None if no word is a number."""
+        if str(number) in self.places or not self.words:
+            return str(number)
+        return self._numerals.get(number, str(number)) if self._numerals else None
+
+    @cached_property
+    def _unpadded(self) -> dict[str, str]:
+        return {word.strip(): word for word in sorted(self.words, key=len, reverse=True)}
+
+    @cached_property
+    def _numerals(self) -> dict[float, str]:
+        numerals = {}
+        for word in sorted(set(self.words) - _GAP_SPELLINGS, key=lambda w: (-len(w), w)):
+            with suppress(ValueError):
+                numerals[float(word)] = word
+        return numerals
