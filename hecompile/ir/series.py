@@ -1,14 +1,14 @@
 """Chebyshev series on many values. numpy's `chebval` goes through memory once for each term."""
 
 import numpy as np
-from numba import njit
 
 from hecompile.common.arrays import Floats
+from hecompile.common.jit import cached_njit
 
 _RUN = 512
 
 
-@njit(cache=True, nogil=True, fastmath={"contract"})  # type: ignore[untyped-decorator]
+@cached_njit(nogil=True, fastmath={"contract"})
 def clenshaw(x: Floats, terms: Floats) -> Floats:
     """Column `i` of `x` goes through the series `terms[:, i]`."""
     result = np.empty_like(x)
