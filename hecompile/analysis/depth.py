@@ -11,7 +11,10 @@ def levels(node: Node) -> int:
         case Input() | Add() | Linear(factors=()):
             return 0
         case Polynomial():
-            return (node.coefficients.shape[1] - 1).bit_length()
+            degree = node.coefficients.shape[1] - 1
+            is_one_power = not node.coefficients[:, :-1].any() and degree > 1
+            is_one_power = is_one_power and (node.coefficients[:, -1] == 1).all()
+            return (degree - 1 if is_one_power else degree).bit_length()
         case _:
             return 1
 

@@ -40,10 +40,16 @@ def interval_bounds(graph: Graph, bounds: Mapping[str, Bounds]) -> dict[str, Bou
     """
     found: dict[str, Bounds] = {}
     for name, node in graph.nodes.items():
-        with np.errstate(all="ignore"):
-            low, high = _bound(node, *([found[s] for s in node.sources] or [bounds[name]]))
-        found[name] = np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
+        found[name] = node_bounds(node, *([found[s] for s in node.sources] or [bounds[name]]))
     return found
+
+
+def node_bounds(node: Node, *sources: Bounds) -> Bounds:
+    """The bounds of one node, given those of its sources. An input's source is its own value."""
+    with np.errstate(all="ignore"):
+        low, high = _bound(node, *sources)
+    least, most = node.known_range or (-np.inf, np.inf)
+    return np.fmax(low, least), np.fmin(high, most)
 
 
 def _bound(node: Node, *sources: Bounds) -> Bounds:
@@ -59,6 +65,8 @@ def _bound(node: Node, *sources: Bounds) -> Bounds:
             return (centre - radius)[0] + node.bias, (centre + radius)[0] + node.bias
         case Add():
             return low + sources[1][0], high + sources[1][1]
+        case Multiply(of_bits=True):
+            return np.zeros(node.size), np.ones(node.size)
         case Multiply() if node.left == node.right:
             return np.clip(0, low, high) ** 2, np.maximum(low**2, high**2)
         case Multiply():
@@ -79,7 +87,7 @@ def _polynomial_bound(node: Polynomial, low: Floats, high: Floats) -> Bounds:
     nodes by a factor of at most 1 / cos(d pi / 2n)."""
     start, end = channel_range(np.array([low, high]), node.channel)
     channels, terms = len(start), node.coefficients.shape[1]
-    count = 8 * terms
+    count = (16 if terms <= 128 else 6) * terms
     points = (start + end + np.outer(np.polynomial.chebyshev.chebpts1(count), end - start)) / 2
     least, most = _extremes(apply(replace(node, channel=np.arange(channels)), points))
     margin = (most - least) / 2 * (1 / np.cos((terms - 1) * np.pi / (2 * count)) - 1)

@@ -15,6 +15,9 @@ class _Node:
     """The tensor's shape for one row. Values are flat, in row-major order."""
     origin: tuple[str, ...] = ()
     """The layers of the model that this node stands for, as reports name them."""
+    known_range: tuple[float, float] | None = None
+    """What every element lies within on every row that the client can send, where the node's
+    maker can prove more than interval arithmetic does. Passes leave such a node as it is."""
 
     @property
     def size(self) -> int:

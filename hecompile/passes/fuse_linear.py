@@ -55,6 +55,9 @@ class _Fusion:
         alias: dict[str, str] = {}
         for name, node in self.graph.nodes.items():
             node = with_sources(node, alias)
+            if node.known_range:
+                self._place(name, node)
+                continue
             if isinstance(node, Linear):
                 node = self._fused(name, replace(node, factors=simplify(node.factors)))
             if isinstance(node, Linear) and not node.factors and not node.bias.any():
@@ -72,6 +75,8 @@ class _Fusion:
     def _fused(self, name: str, outer: Linear) -> Node:
         source = outer.source
         inner = self.nodes[source]
+        if inner.known_range:
+            return outer
         if isinstance(inner, Linear) and (self.uses[source] == 1 or not inner.factors):
             outer = _joined(inner, outer)
         shared = self.uses[source] > 1
@@ -105,7 +110,9 @@ class _Fusion:
         inner = self.nodes[outer.source]
         shared = shared or self.uses[outer.source] > 1
         fits = self.depth[outer.source] + levels(outer) <= level
-        if isinstance(inner, Linear) and not (shared and fits):
+        if inner.known_range and not fits:
+            return None
+        if isinstance(inner, Linear) and not (shared and fits) and not inner.known_range:
             # Between them, the consumers of a shared map may compute it twice.
             share = 2 / max(2, self.first_uses[outer.source]) if shared else 1
             trial.saved += share * work(inner.factors)
