@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import psutil
-
 from hecompile.common.arrays import Bounds, Floats, Values
+from hecompile.common.resources import total_memory
 from hecompile.runtime.formats.records import Stored
 
 
@@ -35,8 +34,8 @@ class Target:
 
     @property
     def allowed_bytes(self) -> int:
-        """What the server may use; by default, three fifths of this machine's memory."""
-        return self.memory_bytes or int(psutil.virtual_memory().total) * 3 // 5
+        """What the server and the back end may each use; by default, 3/5 of what there is here."""
+        return self.memory_bytes or total_memory() * 3 // 5
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,8 @@ class Figures:
     layers: tuple[LayerCost, ...]
     parameters: Mapping[str, int | float | str]
     """For CKKS at least `ring_degree`, `modulus_bits` and `bootstraps`; for TFHE `lookups`."""
+    larger_batch: tuple[int, float] | None = None
+    """A batch size at which a row is at least ten times cheaper, and that batch's seconds."""
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from hecompile.backends.ckks.costs import Rates
 from hecompile.backends.ckks.precision.modulus_chain import PrimePicker
 from hecompile.backends.target import Target
 from hecompile.circuits.ckks import instructions as c
+from hecompile.circuits.ckks.client import KeyHolder
 from hecompile.circuits.ckks.evaluator import Evaluator
 from hecompile.circuits.ckks.machine import Machine
 from hecompile.crypto.ring.cpu.device import CpuDevice
 from hecompile.crypto.ring.ring import Ring
 from hecompile.crypto.rlwe import sampling as randomness
-from hecompile.crypto.rlwe.keys import KeyHolder
 
 
 def make_ring(degree, prime_bits, special_bits):

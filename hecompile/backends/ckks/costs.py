@@ -13,8 +13,8 @@ import numpy as np
 
 from hecompile.circuits.ckks import instructions as c
 from hecompile.circuits.ckks.evaluator import WAVE_BYTES
-from hecompile.crypto.ring.arithmetic import plain_length
-from hecompile.crypto.ring.cpu.panels import LARGEST_DIGIT, best_width
+from hecompile.crypto.ckks.plaintexts import plain_length
+from hecompile.crypto.ring.profile import CPU
 from hecompile.crypto.ring.ring import Ring
 from hecompile.crypto.rlwe.wire import packed_bytes
 
@@ -80,9 +80,9 @@ class Rates:
         self, count: int, size: float, inputs: int, outputs: int, parts: int, limbs: int
     ) -> float:
         """`count` weights of this mean `size`."""
-        digits = 1 + (size > LARGEST_DIGIT / 3)
-        weight, primes = count * min(size, LARGEST_DIGIT / 2), self.ring.basis(limbs)
-        work, _ = best_width(digits * count, digits * outputs, weight, primes)
+        digits = 1 + (size > CPU.largest_digit / 3)
+        weight, primes = count * min(size, CPU.largest_digit / 2), self.ring.basis(limbs)
+        work = CPU.matrix_work(digits * count, digits * outputs, weight, primes)
         return parts * self._n * (work * _SHORT_PRODUCT + limbs * inputs * _PASS)
 
     def tensor(self, limbs: int) -> float:

@@ -22,7 +22,7 @@ from hecompile.backends.target import Figures, LayerCost
 from hecompile.circuits.ckks import instructions as c
 from hecompile.circuits.ckks.machine import PORTION_BYTES
 from hecompile.common.arrays import Floats
-from hecompile.crypto.ring.cpu.memory import IDLE_BYTES
+from hecompile.crypto.ring.profile import CPU
 from hecompile.crypto.rlwe.wire import packed_bytes
 
 _TILE_BYTES = 2 << 20
@@ -134,7 +134,7 @@ class Plan:
             keys,
             inputs,
             outputs,
-            self.brief.limits,
+            {n: self.brief.limits[n] / port.unit.min() for n, port in outputs.items()},
             self.brief.fillers,
             self.brief.public_key,
         )
@@ -159,7 +159,7 @@ class Plan:
             rates.key_bytes(key.limbs, key.key.special, key.key.slack) for key in parameters.keys
         )
         # Whole stacks of a full batch are too large for the pool to keep their pages.
-        idle = IDLE_BYTES // 8 if self.frame.features == 1 else IDLE_BYTES
+        idle = CPU.idle_bytes // 8 if self.frame.features == 1 else CPU.idle_bytes
         working = whole.scratch_bytes + min(whole.scratch_bytes // 2, idle)
         weights = whole.weight_bytes + one.weight_bytes
         stored = sum(

@@ -7,33 +7,31 @@ their position in the list, and reads only as many of their limbs as it works on
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, groupby, pairwise
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from hecompile.common.arrays import Floats, Indices
+from hecompile.crypto.ring.matrix import LARGEST_WEIGHT as LARGEST_WEIGHT
+from hecompile.crypto.ring.matrix import IntegerMatrix as IntegerMatrix
 from hecompile.crypto.ring.ring import Ring
-
-SQUARE, TO_SPARSE, FROM_SPARSE = "square", "to sparse", "from sparse"
-ROTATE, CONJUGATE = "rotate", "conjugate"
-LARGEST_WEIGHT = 2**30
-"""Of an `IntegerMatrix`."""
-
-
-@dataclass(frozen=True, order=True)
-class Key:
-    """Names a key-switching key."""
-
-    purpose: str
-    special: int
-    step: int = 0  # in slots
-    slack: int = 0  # as in `Ring.digits`
+from hecompile.crypto.rlwe.switching import CONJUGATE as CONJUGATE
+from hecompile.crypto.rlwe.switching import FROM_SPARSE as FROM_SPARSE
+from hecompile.crypto.rlwe.switching import ROTATE as ROTATE
+from hecompile.crypto.rlwe.switching import SQUARE as SQUARE
+from hecompile.crypto.rlwe.switching import TO_SPARSE as TO_SPARSE
+from hecompile.crypto.rlwe.switching import Key as Key
+from hecompile.crypto.rlwe.switching import SizedKey as SizedKey
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The type of a value: `count` ciphertexts, each of `parts` polynomials of `limbs` limbs."""
+
     count: int
     parts: int
     limbs: int
@@ -44,6 +42,8 @@ class Shape:
 
 @dataclass(frozen=True, eq=False)
 class Bias:
+    """A plaintext for each ciphertext of a stack."""
+
     values: NDArray[Any]  # [distinct plaintexts, period]
     choice: Indices  # [count]
 
@@ -66,20 +66,13 @@ class _Unary(_Instruction):
 
 @dataclass(frozen=True, eq=False)
 class Receive(_Instruction):
+    """Take an encrypted input from the request."""
+
     name: str
 
     @property
     def sources(self) -> tuple[int, ...]:
         return ()
-
-
-@dataclass(frozen=True, eq=False)
-class IntegerMatrix:
-    """Compressed sparse rows."""
-
-    starts: NDArray[Any]
-    columns: NDArray[Any]
-    weights: NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +94,28 @@ class Term:
     babies: tuple[int, ...]
     starts: Indices
     products: Indices
-    diagonals: NDArray[Any]  # [distinct plaintexts, period]
+    weights: NDArray[Any]
+    """The `diagonals`, or if there is a `mask`, their entries that are not zero."""
     scale: float
+    mask: NDArray[np.uint8] | None = None
+    """A bit for each entry of the `diagonals`, as `numpy.packbits` gives for each row."""
+
+    @cached_property
+    def diagonals(self) -> NDArray[Any]:
+        """`[distinct plaintexts, period]`."""
+        if self.mask is None:
+            return self.weights
+        is_set = np.unpackbits(self.mask, axis=1).view(bool)
+        table = np.zeros(is_set.shape, self.weights.dtype)
+        table[is_set] = self.weights
+        return table
+
+    def compressed(self) -> "Term":
+        """The same term without its zeros, if they are most of it."""
+        table = self.diagonals
+        if table.shape[1] % 8 or 3 * np.count_nonzero(table) > table.size:
+            return self
+        return replace(self, weights=table[table != 0], mask=np.packbits(table != 0, axis=1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,7 +223,7 @@ def is_pointwise(step: Instruction) -> bool:
 
 @dataclass(frozen=True)
 class Run:
-    """One instruction, or if `tiled`, pointwise ones that go through the cache together."""
+    """What is evaluated in one go: one instruction or, if `tiled`, consecutive pointwise ones."""
 
     tiled: bool
     steps: list[int]
@@ -220,6 +233,8 @@ class Run:
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """A straight-line list of instructions, and the positions of its results."""
+
     instructions: tuple[Instruction, ...]
     outputs: Mapping[str, int]
     stride: int
@@ -273,20 +288,8 @@ class Port:
         return len(self.elements) >> self.paired
 
 
-@dataclass(frozen=True)
-class SizedKey:
-    key: Key
-    limbs: int
-
-    def digits(self, ring: Ring) -> list[tuple[int, int]]:
-        return ring.digits(self.limbs, self.key.special, self.key.slack)
-
-    def basis(self, ring: Ring) -> tuple[int, ...]:
-        return ring.basis(self.limbs, self.key.special)
-
-
 def sized_keys(blocks: Sequence[Block], slots: int) -> tuple[SizedKey, ...]:
-    """Only the keys that are used, each no longer than its highest use."""
+    """The keys that the blocks use, each with the limbs of its highest use."""
     longest: dict[Key, int] = {}
     for key, limbs in (use for block in blocks for use in block.keys(slots)):
         longest[key] = max(longest.get(key, 0), limbs)
@@ -295,20 +298,21 @@ def sized_keys(blocks: Sequence[Block], slots: int) -> tuple[SizedKey, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Parameters:
-    """All that a client needs. It holds no weights."""
+    """The client's half of a circuit: the ring, the keys, and the layouts. It holds no weights."""
 
     ring: Ring
     security: int
     rows: int
+    """In a chunk: the rows that share their ciphertexts."""
     stride: int
-    """`rows`, or 1."""
+    """The slots between two features of a row: `rows`, or 1 if the rows are in runs."""
     tile: int
     """Requests list this many positions of every ciphertext together."""
     keys: tuple[SizedKey, ...]
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
     limits: Mapping[str, float]
-    """An output beyond its limit has diverged."""
+    """For each output, the slot value beyond which a row has diverged."""
     fillers: Mapping[str, Floats]
     """A harmless row for each input, to fill a chunk with; if empty, its first row is repeated."""
     public_key: bool
@@ -318,14 +322,18 @@ class Parameters:
         return self.stride < self.rows
 
     @property
+    def bootstraps(self) -> bool:
+        return any(sized.key.purpose == TO_SPARSE for sized in self.keys)
+
+    @property
     def expanded_key_bytes(self) -> int:
         limbs = sum(len(key.digits(self.ring)) * len(key.basis(self.ring)) for key in self.keys)
         return 16 * self.ring.degree * limbs
 
 
 @dataclass(frozen=True, eq=False)
-class Refresh:
-    """The bootstrapping circuit, and how the simulator stands in for it."""
+class BootstrapProcedure:
+    """The instructions of a bootstrap, and the error by which the simulator stands in for them."""
 
     block: Block
     wrap: float
@@ -335,9 +343,11 @@ class Refresh:
 
 @dataclass(frozen=True, eq=False)
 class Circuit:
+    """The server's half of a compiled CKKS program."""
+
     parameters: Parameters
     main: Block
-    bootstrap: Refresh | None
+    bootstrap: BootstrapProcedure | None
     working_bytes: int
     """The ciphertexts that are alive at the worst moment."""
     cache_bytes: int

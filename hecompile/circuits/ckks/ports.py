@@ -1,6 +1,10 @@
-"""Rows into slots, and slots back into rows with the diverged ones marked."""
+"""Rows into slots, and decrypted polynomials back into rows, with NaN in those that diverged.
 
-from collections.abc import Mapping
+Decryption and the simulator both decide here which rows to flag.
+"""
+
+from collections.abc import Callable, Mapping
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -8,26 +12,57 @@ from numpy.typing import NDArray
 
 from hecompile.circuits.ckks.instructions import Parameters
 from hecompile.common.arrays import Floats, Values
+from hecompile.crypto.ckks import encoding
 
+STRAY = 1 / 64
+"""The share of an output's limit that an imaginary part, or an empty slot, may reach."""
 OVERFLOW = 1 / 8
 """The share of the modulus at which a coefficient is taken to have wrapped around."""
-_STRAY = 1 / 64
-"""The share of an output's limit that its noise, or an empty slot, may reach."""
+_DECODABLE = 2.0**14
+"""In limits. Beside a larger coefficient, float64 has too few bits left for the other rows."""
+
+Slots = Mapping[str, NDArray[Any]]
+"""For each output, `[ciphertexts, period, rows]`."""
+Flags = NDArray[np.bool_]
 
 
 def held(parameters: Parameters, name: str, rows: Floats) -> Floats:
-    """`[size + 1, rows]`, so that a port's elements index it: the last feature is zero."""
+    """An input's slot values as `[size + 1, rows]`. The last is zero, for the empty slots."""
     table = np.zeros((rows.shape[1] + 1, len(rows)))
     np.divide(rows.T, parameters.inputs[name].unit[:, None], out=table[:-1])
     return table
 
 
+def filler(parameters: Parameters, name: str, rows: Floats) -> Floats:
+    """The row that fills up the chunk of which `rows` are the first."""
+    return parameters.fillers.get(name, rows[0])
+
+
 def features(parameters: Parameters, name: str, rows: Floats) -> Floats:
-    """The same, filled up to a whole chunk."""
-    if missing := parameters.rows - len(rows):
-        filler = parameters.fillers.get(name, rows[0])
-        rows = np.concatenate([rows, np.broadcast_to(filler, (missing, len(filler)))])
-    return held(parameters, name, rows)
+    """As `held`, for a chunk that has been filled up."""
+    padding = np.tile(filler(parameters, name, rows), (parameters.rows - len(rows), 1))
+    return held(parameters, name, np.concatenate([rows, padding]))
+
+
+def input_slots(parameters: Parameters, name: str, rows: Floats) -> Callable[[slice], NDArray[Any]]:
+    """For one chunk, a function from some of an input's ciphertexts to their slots' values.
+
+    They are `[ciphertexts, period * rows]`, and complex if the input is paired.
+    """
+    port, padding = parameters.inputs[name], filler(parameters, name, rows)
+    planes = port.elements.reshape(port.count, 1 + port.paired, -1)
+
+    def slots(some: slice) -> NDArray[Any]:
+        columns = planes[some]
+        factors = np.where(columns >= 0, 1 / port.unit[columns], 0)[..., None]
+        values = np.empty((*columns.shape, parameters.rows))
+        taken = np.moveaxis(np.take(rows, columns, axis=1), 0, -1)
+        np.multiply(taken, factors, out=values[..., : len(rows)])
+        values[..., len(rows) :] = padding[columns][..., None] * factors
+        values = in_slots(parameters, values)
+        return values[:, 0] + 1j * values[:, 1] if port.paired else values[:, 0]
+
+    return slots
 
 
 def in_slots(parameters: Parameters, values: Floats) -> Floats:
@@ -43,25 +78,64 @@ def by_feature(parameters: Parameters, slots: NDArray[Any], period: int) -> NDAr
     return slots.reshape(len(slots), period, -1)
 
 
-def read_outputs(
-    parameters: Parameters, slots: Mapping[str, NDArray[Any]], rows_touch: bool = False
-) -> Values:
-    """From `[count, period, rows]` for each output.
+def largest_coefficient(parameters: Parameters, name: str) -> float:
+    """What an output's coefficients, over its scale, may reach before their chunk is void.
 
-    A weight of zero is a little noisy, so a row that diverges spoils those that it touches.
+    Slots within the limit never make a coefficient larger than the limit.
     """
-    outputs, sound = {}, []
+    port, limit = parameters.outputs[name], parameters.limits[name]
+    modulus = min(prod(parameters.ring.basis(port.limbs)), 2**1000)
+    return float(np.clip(OVERFLOW * modulus / port.scale, limit, _DECODABLE * limit))
+
+
+def diverged(parameters: Parameters, slots: Slots) -> Flags:
+    """The rows whose own slots are out of bounds."""
+    sound = []
     for name, port in parameters.outputs.items():
-        flat, elements = slots[name].reshape(port.elements.size, -1), port.elements.ravel()
-        used, limit = elements >= 0, parameters.limits[name]
-        values = np.empty((len(port.unit), flat.shape[1]), flat.dtype)
-        values[elements[used]] = flat[used]
-        values *= port.unit[:, None]
-        stray = np.concatenate([values.imag, flat[~used].real * port.unit.min()])
-        sound.append((np.abs(values.real) <= limit).all(axis=0))
-        sound.append((np.abs(stray) <= limit * _STRAY).all(axis=0))
-        outputs[name] = values.real.T
-    kept = np.all(sound, axis=0)[:, None]
-    if rows_touch:
-        kept = kept & np.roll(kept, 1) & np.roll(kept, -1)
-    return {name: np.where(kept, values, np.nan) for name, values in outputs.items()}
+        limit = parameters.limits[name]
+        bounds = np.where(port.elements >= 0, limit, limit * STRAY)[:, :, None]
+        sound.append((np.abs(slots[name].real) <= bounds).all(axis=(0, 1)))
+        if np.iscomplexobj(slots[name]):
+            sound.append((np.abs(slots[name].imag) <= limit * STRAY).all(axis=(0, 1)))
+    return np.asarray(~np.all(sound, axis=0))
+
+
+def spoiled(parameters: Parameters, flags: Flags) -> Flags:
+    """The diverged rows of whole chunks, and the rows that those may have disturbed.
+
+    A weight of zero is a little noisy. Rows in runs meet their neighbours through such weights,
+    and in a bootstrap every row meets every other.
+    """
+    chunks = flags.reshape(-1, parameters.rows)
+    if parameters.bootstraps:
+        return np.repeat(chunks.any(axis=1), parameters.rows)
+    if parameters.has_rows_in_runs:
+        chunks = chunks | np.roll(chunks, 1, axis=1) | np.roll(chunks, -1, axis=1)
+    return chunks.ravel()
+
+
+def answers(parameters: Parameters, slots: Slots, lost: Flags) -> Values:
+    """The outputs of the first `len(lost)` rows, with NaN in those that are `lost`."""
+    outputs = {}
+    for name, port in parameters.outputs.items():
+        used, values = port.elements >= 0, np.empty((len(port.unit), len(lost)))
+        values[port.elements[used]] = slots[name].real[:, :, : len(lost)][used]
+        outputs[name] = np.where(lost[:, None], np.nan, values.T * port.unit)
+    return outputs
+
+
+def decode(parameters: Parameters, coefficients: Mapping[str, Floats], rows: int) -> Values:
+    """A chunk's first `rows`, from each output's decrypted integers `[ciphertexts, degree]`."""
+    slots, is_void = {}, False
+    for name, port in parameters.outputs.items():
+        period, scaled = port.elements.shape[1], coefficients[name] / port.scale
+        gap = parameters.ring.slots // (period * parameters.rows)
+        slots[name] = by_feature(parameters, encoding.to_slots(scaled[:, ::gap]), period)
+        is_void |= not np.abs(scaled).max() <= largest_coefficient(parameters, name)
+    lost = spoiled(parameters, diverged(parameters, slots)) | is_void
+    return answers(parameters, slots, lost[:rows])
+
+
+def read_outputs(parameters: Parameters, slots: Slots, rows_touch: bool) -> Values:
+    lost = diverged(parameters, slots)
+    return answers(parameters, slots, lost | rows_touch & (np.roll(lost, 1) | np.roll(lost, -1)))

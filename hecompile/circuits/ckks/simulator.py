@@ -9,15 +9,17 @@ from typing import Any, assert_never
 
 import numpy as np
 from numba import types
+from scipy import sparse
 
 from hecompile.circuits.ckks import instructions as c
 from hecompile.circuits.ckks import ports
 from hecompile.common.arrays import Floats, Values
-from hecompile.common.progress import track
-from hecompile.crypto.ckks import noise
+from hecompile.common.progress import announce
+from hecompile.crypto.ckks import encoding, noise
 from hecompile.crypto.ring.cpu.team import array, routine
 
 _BLOCK_ELEMENTS = 1 << 20
+_LARGEST_BLOCK_ELEMENTS = 1 << 24
 _SLOTS = types.float64[:, :, ::1]
 _INDICES = array(1, types.int64)
 
@@ -49,16 +51,6 @@ def _add_products(
                         target[r] += weight * value[r]
 
 
-@routine(_SLOTS, _SLOTS, _INDICES, array(1, types.int32), array(1, types.int32))
-def _add_matrix_product(out: Any, x: Any, starts: Any, columns: Any, weights: Any) -> None:
-    for item in range(len(out)):
-        target = out[item, 0]
-        for index in range(starts[item], starts[item + 1]):
-            weight, value = float(weights[index]), x[columns[index], 0]
-            for r in range(len(target)):
-                target[r] += weight * value[r]
-
-
 @routine(types.float64[:, ::1], types.float64[::1], types.float64[::1], _INDICES)
 def _add_noise(x: Any, sizes: Any, pool: Any, offsets: Any) -> None:
     for slot in range(len(x)):
@@ -72,57 +64,76 @@ def _normal_pool() -> Floats:
     return np.random.default_rng(0).standard_normal(1 << 16)
 
 
-class _Run:
-    def __init__(self, circuit: c.Circuit, inputs: Values, seed: int) -> None:
-        self._circuit, self._inputs = circuit, inputs
-        self._ring, self._rows = circuit.parameters.ring, circuit.parameters.rows
+def _longest_periods(block: c.Block) -> list[int]:
+    """For each instruction, the longest period that it or anything made from it works at."""
+    periods = [step.result.period for step in block.instructions]
+    for index, step in reversed(list(enumerate(block.instructions))):
+        if isinstance(step, c.Diagonals):
+            periods[index] = max(periods[index], step.result.period << len(step.folds))
+        for source in step.sources:
+            periods[source] = max(periods[source], periods[index])
+    return periods
+
+
+class _Simulation:
+    """The circuit on one block of rows."""
+
+    def __init__(self, circuit: c.Circuit, inputs: Values, seed: int, is_noisy: bool) -> None:
+        self._circuit, self._inputs, self._is_noisy = circuit, inputs, is_noisy
+        self._ring, self._steps = circuit.parameters.ring, circuit.main.instructions
+        self._features = self._ring.slots // circuit.parameters.rows
         self._random = np.random.default_rng(seed)
         rows = len(next(iter(inputs.values())))
         self._even = np.ones(rows)
         # Rounding noise is multiplied by the secret, which is larger in some slots than others.
         # That evens out over a row that has many slots.
-        features = min(self._ring.slots // self._rows, 16)
-        self._secret = np.sqrt(self._random.gamma(features, 1 / features, rows))
-        self._steps = circuit.main.instructions
+        slots = min(self._features, 16)
+        self._secret = np.sqrt(self._random.gamma(slots, 1 / slots, rows))
 
-    def outputs(self) -> dict[str, Floats]:
+    def outputs(self, done: int, total: int) -> dict[str, Floats]:
+        """`done` and `total` count blocks of rows, for the progress report."""
         values: dict[int, Floats] = {}
-        last = self._circuit.main.last_uses()
+        main = self._circuit.main
+        last, periods = main.last_uses(), _longest_periods(main)
         for index, step in enumerate(self._steps):
-            values[index] = x = self._apply(step, values)
+            announce("Simulating", done * len(periods) + index, total * len(periods))
+            share = noise.after_averaging(periods[index], self._features)
+            values[index] = x = self._apply(step, values, share)
             if step.bias:
                 bias = step.bias.values[step.bias.choice]
                 x += np.tile(bias, step.result.period // bias.shape[1])[:, :, None]
             for source in set(step.sources):
                 if last[source] == index:
                     del values[source]
-        return {name: values[index] for name, index in self._circuit.main.outputs.items()}
+        return {name: values[index] for name, index in main.outputs.items()}
 
     def _disturb(self, x: Floats, sizes: Floats) -> Floats:
-        flat, pool = x.reshape(-1, len(sizes)), _normal_pool()
-        _add_noise()(
-            flat, sizes, pool, self._random.integers(len(pool) - len(sizes), size=len(flat))
-        )
+        """Add noise of these sizes, one for each row, in place."""
+        if self._is_noisy:
+            flat, pool = x.reshape(-1, len(sizes)), _normal_pool()
+            offsets = self._random.integers(len(pool) - len(sizes), size=len(flat))
+            _add_noise()(flat, sizes, pool, offsets)
         return x
 
     def _rounding(self, shape: c.Shape) -> Floats:
         return np.asarray(self._secret * (noise.rounding(self._ring.degree) / shape.scale))
 
-    def _apply(self, step: c.Instruction, values: dict[int, Floats]) -> Floats:
+    def _apply(self, step: c.Instruction, values: dict[int, Floats], share: float) -> Floats:
+        """`share` is what decoding will leave of noise that differs from slot to slot."""
         shape, parameters = step.result, self._circuit.parameters
         match step:
             case c.Receive():
                 held = ports.held(parameters, step.name, self._inputs[step.name])
-                size = noise.fresh(self._ring.degree, parameters.public_key) / shape.scale
+                size = share * noise.fresh(self._ring.degree, parameters.public_key) / shape.scale
                 spread = self._secret if parameters.public_key else self._even
                 return self._disturb(held[parameters.inputs[step.name].elements], size * spread)
-            case c.MatrixProduct():
-                out, matrix = np.zeros((shape.count, 1, len(self._even))), step.matrix
-                arrays = (matrix.starts, matrix.columns, matrix.weights)
-                _add_matrix_product()(out, values[step.source], *arrays)
-                return out * (self._steps[step.source].result.scale / shape.scale)
+            case c.MatrixProduct(matrix=matrix):
+                x, arrays = values[step.source], (matrix.weights, matrix.columns, matrix.starts)
+                product = sparse.csr_array(arrays, shape=(shape.count, len(x))) @ x[:, 0]
+                ratio = self._steps[step.source].result.scale / shape.scale
+                return np.asarray(product[:, None] * ratio)
             case c.Diagonals():
-                return self._diagonals(step, values)
+                return self._diagonals(step, values, share)
             case c.Multiply():
                 out = values[step.left] * values[step.right]
                 if step.factor != 1:
@@ -135,33 +146,32 @@ class _Run:
                 if step.special:
                     size = noise.switching_in(self._ring, before.limbs, step.special, step.slack)
                     sizes = np.hypot(sizes, size / before.scale)
-                return self._disturb(values[step.source].copy(), sizes)
+                return self._disturb(values[step.source].copy(), share * sizes)
             case c.Bootstrap():
                 assert self._circuit.bootstrap
-                turn = 2 * np.pi / self._circuit.bootstrap.wrap
-                out = np.sin(values[step.source] * turn) / turn
+                x, turn = values[step.source], 2 * np.pi / self._circuit.bootstrap.wrap
+                out = np.sin(x * turn) / turn if self._is_noisy else x.copy()
                 return self._disturb(out, self._circuit.bootstrap.noise * self._secret)
             case c.Raise():
                 raise ValueError("a modulus raise has no meaning outside a bootstrap")
             case _:
                 assert_never(step)
 
-    def _diagonals(self, step: c.Diagonals, values: dict[int, Floats]) -> Floats:
-        shape, giants = step.result, np.array(step.giants)
+    def _diagonals(self, step: c.Diagonals, values: dict[int, Floats], share: float) -> Floats:
+        shape, giants, stride = step.result, np.array(step.giants), self._circuit.main.stride
         out = np.zeros((shape.count, shape.period, len(self._even)))
         width, variance = shape.period << len(step.folds), 0 * self._even
         for term in step.terms:
             x, diagonals = values[term.source], term.diagonals
-            if diagonals.shape[1] == 1:
-                diagonals = np.rint(diagonals.astype(np.float64) * term.scale) / term.scale
-            else:
-                # Every slot of every diagonal is rounded, the zeros too.
+            if diagonals.shape[1] > 1:
                 sample = x.reshape(-1, x.shape[2])[:: x.size // x.shape[2] // 509 + 1]
-                size = noise.plaintext(diagonals.shape[1], self._circuit.main.stride) / term.scale
-                summed = len(term.products) / shape.count * width / shape.period * 4**step.conjugate
-                variance += size**2 * summed * np.mean(sample**2, axis=0)
+                products = len(term.products) / shape.count * width / shape.period
+                size = noise.diagonals(diagonals.shape[1], stride, products, step.conjugate)
+                variance += (size / term.scale) ** 2 * np.mean(sample**2, axis=0)
+            elif self._is_noisy:
+                diagonals = np.rint(diagonals.astype(np.float64) * term.scale) / term.scale
             if term.babies != (0,):
-                size = noise.switching_in(self._ring, step.limbs, step.special)
+                size = share * noise.switching_in(self._ring, step.limbs, step.special)
                 size /= self._steps[term.source].result.scale
                 x = self._disturb(x.copy(), size * self._even)
             planes = [(x, diagonals)]
@@ -175,41 +185,75 @@ class _Run:
                 weights = weights.astype(np.float64, copy=False)
                 _add_products()(out, plane, weights, term.starts, term.products, *steps)
         if step.special or step.limbs > shape.limbs:
-            variance += self._rounding(shape) ** 2
+            variance += (share * self._rounding(shape)) ** 2
         if turns := (len(step.giants) - (step.giants[0] == 0) + 1) * width // shape.period - 1:
             size = noise.switching_in(self._ring, step.limbs, step.special, step.slack)
-            size = hypot(size, noise.rounding(self._ring.degree)) * sqrt(turns)
-            variance += (
-                size / shape.scale / prod(self._ring.primes[shape.limbs : step.limbs])
-            ) ** 2
+            size = share * hypot(size, noise.rounding(self._ring.degree)) * sqrt(turns)
+            working_scale = shape.scale * prod(self._ring.primes[shape.limbs : step.limbs])
+            variance += (size / working_scale) ** 2
         return self._disturb(out, np.sqrt(variance))
 
 
-def simulate(circuit: c.Circuit, inputs: Values) -> Values:
+def _overflows(parameters: c.Parameters, chunks: ports.Slots) -> ports.Flags:
+    """For each of these whole chunks, whether a coefficient of an output is too large."""
+    found = []
+    for name, slots in chunks.items():
+        values = np.moveaxis(slots.reshape(*slots.shape[:2], -1, parameters.rows), 2, 0)
+        values, most = (
+            ports.in_slots(parameters, values),
+            ports.largest_coefficient(parameters, name),
+        )
+        # No coefficient exceeds the slots' mean size, so few chunks have to be encoded.
+        is_over = ~(np.abs(values).mean(axis=2).max(axis=1) <= most)
+        scale = parameters.outputs[name].scale
+        for chunk in np.flatnonzero(is_over):
+            largest = np.abs(encoding.to_coefficients(values[chunk], scale)).max()
+            is_over[chunk] = not largest <= most * scale
+        found.append(is_over)
+    return np.asarray(np.any(found, axis=0))
+
+
+def _lost_in_chunks(circuit: c.Circuit, inputs: Values, slots: ports.Slots) -> ports.Flags:
+    """The rows that decryption would flag, if they were sent in this order."""
+    parameters, total = circuit.parameters, len(next(iter(inputs.values())))
+    if missing := -total % parameters.rows:
+        first = total - total % parameters.rows
+        row = {n: ports.filler(parameters, n, rows[first:])[None] for n, rows in inputs.items()}
+        padding = _Simulation(circuit, row, total, is_noisy=True).outputs(0, 1)
+        slots = {n: np.dstack([slots[n], padding[n].repeat(missing, axis=2)]) for n in slots}
+    void = np.repeat(_overflows(parameters, slots), parameters.rows)
+    return (ports.spoiled(parameters, ports.diverged(parameters, slots)) | void)[:total]
+
+
+def simulate(
+    circuit: c.Circuit, inputs: Values, *, in_chunks: bool = False, is_noisy: bool = True
+) -> Values:
+    """The circuit's outputs, with NaN in the rows that diverge.
+
+    With `in_chunks`, the rows that decryption would lose beside those are NaN too. Unless it
+    `is_noisy`, the only error is that of the weights that the circuit holds.
+    """
     parameters, total = circuit.parameters, len(next(iter(inputs.values())))
     widest = max(step.result.count * step.result.period for step in circuit.main.instructions)
-    step = min(max(_BLOCK_ELEMENTS // widest, 32), 1024)
-    parts, peaks = [], []
+    fewest = int(np.clip(_LARGEST_BLOCK_ELEMENTS // widest, 1, 32))
+    block = 1 << min(max(_BLOCK_ELEMENTS // widest, fewest), 1024).bit_length() - 1
+    group, parts = max(block, parameters.rows if in_chunks else 1), []
+
+    def rows(start: int, count: int) -> Values:
+        return {name: values[start : start + count] for name, values in inputs.items()}
+
     with np.errstate(all="ignore"):
-        for start in track(range(0, total, step), "Simulating"):
-            some = {name: rows[start : start + step] for name, rows in inputs.items()}
-            slots = _Run(circuit, some, start).outputs()
-            parts.append(ports.read_outputs(parameters, slots))
-            peaks.append(np.max([_fullness(parameters, *item) for item in slots.items()], axis=0))
-    # One row that overflows a coefficient spoils every row of its ciphertext.
-    starts = np.arange(0, total, parameters.rows)
-    overflowed = ~(np.add.reduceat(np.concatenate(peaks), starts) <= ports.OVERFLOW)
-    spoiled = np.repeat(overflowed, parameters.rows)[:total, None]
-    return {
-        name: np.where(spoiled, np.nan, np.concatenate([part[name] for part in parts]))
-        for name in parameters.outputs
-    }
-
-
-def _fullness(parameters: c.Parameters, name: str, slots: Floats) -> Floats:
-    """The most that each row can add to a coefficient, as a share of the modulus."""
-    port = parameters.outputs[name]
-    modulus = prod(parameters.ring.basis(port.limbs))
-    return np.asarray(
-        np.abs(slots).mean(axis=1).max(axis=0) * (port.scale / modulus / parameters.rows)
-    )
+        for start in range(0, total, group):
+            blocks = [
+                _Simulation(circuit, rows(first, block), first, is_noisy).outputs(
+                    first // block, -(-total // block)
+                )
+                for first in range(start, min(start + group, total), block)
+            ]
+            slots = {name: np.dstack([each[name] for each in blocks]) for name in blocks[0]}
+            if in_chunks:
+                lost = _lost_in_chunks(circuit, rows(start, group), slots)
+            else:
+                lost = ports.diverged(parameters, slots)
+            parts.append(ports.answers(parameters, slots, lost))
+    return {name: np.concatenate([part[name] for part in parts]) for name in parameters.outputs}

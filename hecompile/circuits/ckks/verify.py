@@ -1,6 +1,9 @@
-"""Checks on what a file declares. Kernels trust their sizes, and a client its parameters."""
+"""The verifier of circuits and parameters, which runs whenever a file is loaded.
 
-from math import isclose, isfinite, prod
+Kernels trust the sizes that they are given, and a client's secrecy rests on its parameters.
+"""
+
+from math import inf, isclose, prod
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,8 @@ from hecompile.crypto.ring.ring import MAX_TERMS, SPARSE_DEGREE, Ring
 from hecompile.errors import FileError
 
 _MOST_KEYS = 10_000
+_PURPOSES = (c.SQUARE, c.ROTATE, c.CONJUGATE, c.TO_SPARSE, c.FROM_SPARSE)
+_LARGEST_INPUT_SCALE = 2.0**53
 
 
 def _require(condition: object, what: str) -> None:
@@ -40,8 +45,34 @@ def _fits(ring: Ring, sized: c.SizedKey) -> bool:
     return max(len(digits), special, *(stop - start for start, stop in digits)) <= MAX_TERMS
 
 
+def _check_key(parameters: c.Parameters, sized: c.SizedKey) -> None:
+    ring, key = parameters.ring, sized.key
+    _require(key.purpose in _PURPOSES and 0 <= key.slack <= ring.modulus_bits, "a kind of key")
+    is_rotation = key.purpose == c.ROTATE
+    _require(0 < key.step < ring.slots if is_rotation else key.step == 0, "a key's rotation")
+    _require(_fits(ring, sized), "a key's size")
+    if key.purpose == c.TO_SPARSE:
+        # Under any larger modulus or smaller ring, this key would give the secret away.
+        is_analysed = (ring.degree, parameters.security) == (SPARSE_DEGREE, 128)
+        is_least = (key, sized.limbs) == (c.Key(c.TO_SPARSE, 1), 1)
+        _require(is_analysed and is_least, "an unsafe bootstrapping key")
+
+
+def _check_port(parameters: c.Parameters, port: c.Port) -> None:
+    ring, unit = parameters.ring, port.unit
+    _require(port.elements.ndim == 2 and port.elements.size and unit.ndim == 1, "a layout")
+    _require(len(port.elements) == port.count << port.paired, "a layout")
+    _require(_within(port.elements, np.int64, -1, len(unit)), "a layout")
+    _require(_divides(port.elements.shape[1] * parameters.rows, ring.slots), "a period")
+    is_whole = port.elements.shape[1] * parameters.rows == ring.slots
+    _require(is_whole or not parameters.has_rows_in_runs, "a period")
+    _require(unit.dtype == np.float64 and np.isfinite(unit).all() and (unit > 0).all(), "a unit")
+    _require(1 <= port.limbs <= len(ring.primes), "a level")
+    _require(1 <= port.scale < prod(ring.basis(port.limbs)), "a scale")
+
+
 def check_parameters(parameters: c.Parameters) -> None:
-    ring, keys = parameters.ring, parameters.keys
+    ring, keys, inputs = parameters.ring, parameters.keys, parameters.inputs
     ring.check(parameters.security)
     _require(_divides(parameters.rows, ring.slots), "rows")
     _require(parameters.stride in (1, parameters.rows), "a stride")
@@ -49,18 +80,20 @@ def check_parameters(parameters: c.Parameters) -> None:
     _require(len({sized.key for sized in keys}) == len(keys) <= _MOST_KEYS, "keys")
     _require(ring.special or not parameters.public_key, "public key")
     for sized in keys:
-        _require(_fits(ring, sized), "a key's size")
-        if sized.key.purpose == c.TO_SPARSE:
-            # Under any larger modulus or smaller ring, this key would give the secret away.
-            is_analysed = (ring.degree, parameters.security) == (SPARSE_DEGREE, 128)
-            is_least = (sized.key, sized.limbs) == (c.Key(c.TO_SPARSE, 1), 1)
-            _require(is_analysed and is_least, "an unsafe bootstrapping key")
-    for port in (*parameters.inputs.values(), *parameters.outputs.values()):
-        _require(port.elements.ndim == 2 and port.unit.ndim == 1, "a layout")
-        _require(len(port.elements) == port.count << port.paired, "a layout")
-        _require(_within(port.elements, np.int64, -1, len(port.unit)), "a layout")
-        _require(_divides(port.elements.shape[1] * parameters.rows, ring.slots), "a period")
-        _require(1 <= port.limbs <= len(ring.primes) and isfinite(port.scale), "a level")
+        _check_key(parameters, sized)
+    _require(inputs and parameters.outputs, "inputs and outputs")
+    for port in (*inputs.values(), *parameters.outputs.values()):
+        _check_port(parameters, port)
+    _require(all(port.scale <= _LARGEST_INPUT_SCALE for port in inputs.values()), "a scale")
+    _require(parameters.limits.keys() == parameters.outputs.keys(), "limits")
+    for name, port in parameters.outputs.items():
+        _require(0 < parameters.limits[name] < inf, "a limit")
+        present = np.sort(port.elements[port.elements >= 0])
+        _require(not port.paired and np.array_equal(present, range(len(port.unit))), "a layout")
+    _require(not parameters.fillers or parameters.fillers.keys() == inputs.keys(), "fillers")
+    for name, filler in parameters.fillers.items():
+        is_shaped = filler.shape == inputs[name].unit.shape and filler.dtype == np.float64
+        _require(is_shaped and np.isfinite(filler).all(), "a filler")
 
 
 def _check_plaintexts(values: NDArray[Any], period: int) -> None:
@@ -79,6 +112,9 @@ def _check_diagonals(step: c.Diagonals, sources: list[c.Shape], features: int) -
     _require(sources and sources[0].parts == shape.parts, "parts")
     _require(shape.parts == 2 or not step.special, "parts")
     for term, source in zip(step.terms, sources, strict=True):
+        if (mask := term.mask) is not None:
+            _require(mask.dtype == np.uint8 and mask.ndim == 2, "a mask")
+            _require(term.weights.shape == (np.count_nonzero(np.unpackbits(mask)),), "a mask")
         _check_plaintexts(term.diagonals, features)
         _require(source.limbs >= step.limbs and source.parts <= shape.parts, "a term's level")
         _require(term.products.ndim == 2 and term.products.shape[1] == 2, "products")
@@ -168,6 +204,7 @@ def check_circuit(circuit: c.Circuit) -> None:
     for step in main.instructions:
         if isinstance(step, c.Receive):
             _require(step.name in parameters.inputs, "an input")
+            _require(parameters.inputs[step.name].limbs == step.result.limbs, "an input")
             ports.append((parameters.inputs[step.name], step.result))
         elif isinstance(step, c.Bootstrap):
             _require(circuit.bootstrap, "a bootstrap")
@@ -176,5 +213,6 @@ def check_circuit(circuit: c.Circuit) -> None:
             given = main.instructions[step.source].result
             _require(all((s.count, s.limbs) == (1, given.limbs) for s in needed), "a bootstrap")
     for port, shape in ports:
-        declared = (port.count, port.elements.shape[1], port.limbs, 2)
-        _require(declared == (shape.count, shape.period, shape.limbs, shape.parts), "a port")
+        declared = (port.count, port.elements.shape[1], 2)
+        _require(declared == (shape.count, shape.period, shape.parts), "a port")
+        _require(port.limbs <= shape.limbs and isclose(port.scale, shape.scale), "a port")

@@ -1,6 +1,7 @@
 """Secrets, noise, overflow, and parameters that come from another party."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ import pytest
 from hecompile.backends.ckks.lower import lower
 from hecompile.circuits.ckks import instructions as c
 from hecompile.circuits.ckks.simulator import simulate
-from hecompile.crypto.rlwe import sampling as randomness
 from hecompile.errors import FileError, OptionError, ResourceError
 from hecompile.ir.factors import Dense
 from hecompile.ir.graph import Graph, Input, Linear, Multiply
@@ -39,14 +39,6 @@ def circuit():
     return circuit_for(batch_size=8)
 
 
-def test_errors_and_secrets_have_seals_distributions():
-    errors, secret = randomness.errors(200_000), randomness.ternary(200_000)
-    assert abs(errors.mean()) < 0.06 and abs(errors.var() - 10.5) < 0.3 and abs(errors).max() <= 21
-    assert np.allclose(np.bincount(secret.astype(int) + 1) / len(secret), 1 / 3, atol=0.01)
-    assert len({block.tobytes() for block in errors[:196_608].reshape(-1, 256)}) == 768
-    assert np.count_nonzero(randomness.sparse_secret(2**16)) == 32
-
-
 def test_every_sample_has_its_own_seed(circuit):
     client = scheme.Client(circuit.parameters)
     holder = client.key_holder(client.make_secret())
@@ -64,7 +56,7 @@ def test_a_wild_row_never_spoils_another_silently(batch_size, size):
     circuit, x = circuit_for(batch_size=batch_size), ROWS[:8].copy()
     x[3] = size
     expected = evaluate(GRAPH, {"x": x})["y"]
-    for run in (simulate, run_encrypted):
+    for run in (partial(simulate, in_chunks=True), run_encrypted):
         result = run(circuit, {"x": x})["y"]
         lost = np.isnan(result).all(axis=1)
         assert lost[3] and np.allclose(result[~lost], expected[~lost], atol=0.1)

@@ -114,7 +114,7 @@ class Bootstrapper:
         self.ladder = Ladder(self.ring, lower[transform:])
         self._whole = Ladder(self.ring, lower[: transform + 1] + upper)
 
-    def emit(self, rates: Rates, sketch: bool) -> c.Refresh:
+    def emit(self, rates: Rates, sketch: bool) -> c.BootstrapProcedure:
         slots, transform = self._slots, _levels(self._slots)
         layout, emitter = contiguous(slots, Frame(slots, 1)), Emitter(self._whole, rates, 1, sketch)
 
@@ -150,7 +150,7 @@ class Bootstrapper:
         for operation, stage in list(assign_stages(operations).items())[1:]:
             compute(operation, top - transform - stage)
         size = noise.rounding(self.ring.degree) * _NOISE_GAIN * WRAP / 2**PRIME_BITS
-        return c.Refresh(emitter.block({INPUT: operations[-1]}), WRAP, size)
+        return c.BootstrapProcedure(emitter.block({INPUT: operations[-1]}), WRAP, size)
 
 
 @cache

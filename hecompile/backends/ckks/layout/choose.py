@@ -15,7 +15,7 @@ from hecompile.backends.ckks.layout.layouts import Frame, Layout, Presentation
 from hecompile.backends.ckks.maps import Map
 from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.translate import Network
-from hecompile.crypto.ring.arithmetic import plain_length
+from hecompile.crypto.ckks.plaintexts import plain_length
 
 _BEAM = 6
 _SPARSEST = 64  # slots for each element, past which a layout of many ciphertexts is not tried

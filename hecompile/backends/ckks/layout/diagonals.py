@@ -194,7 +194,8 @@ class Schedule:
         table = _shortest(table / (self.width // term.width))
         if table.shape[1] > 1 and table.dtype.kind == "f":
             table = table.astype(np.float32)
-        return Term(source, babies, starts, np.stack([operands, choice], 1)[order], table, scale)
+        products = np.stack([operands, choice], 1)[order]
+        return Term(source, babies, starts, products, table, scale).compressed()
 
     def _tabulate(self, term: Survey, weights: Map) -> tuple[Indices, Indices, NDArray[Any]]:
         """The diagonals, each one's plaintext, and the plaintexts, turned back by their giants."""

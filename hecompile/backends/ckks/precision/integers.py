@@ -7,7 +7,7 @@ import numpy as np
 from hecompile.backends.ckks.maps import Map, Weights
 from hecompile.circuits.ckks.instructions import LARGEST_WEIGHT, IntegerMatrix
 from hecompile.common.arrays import Floats
-from hecompile.crypto.ring.cpu.panels import LARGEST_DIGIT
+from hecompile.crypto.ring.profile import CPU
 
 _LIGHT_WEIGHT = 2**11
 """A mean size up to which the products' sums seldom have to be closed."""
@@ -22,7 +22,7 @@ def exact_bits(weights: Weights) -> float:
 def exact_scale(weights: Map, available: float, least_bits: float) -> float | None:
     """`available`, or a whole fraction of it if that is too fine. None if no scale will do."""
     mean, largest = weights.magnitudes
-    one_digit = LARGEST_DIGIT / largest
+    one_digit = CPU.largest_digit / largest
     finest = (min(_LIGHT_WEIGHT / mean, one_digit), one_digit, LARGEST_WEIGHT / largest)
     fractions = [available / ceil(available / scale) for scale in finest]
     return next((s for s in fractions if s == available or s >= 2**least_bits), None)

@@ -93,8 +93,9 @@ class Term(Record):
     babies: tuple[int, ...]
     starts: Array
     products: Array
-    diagonals: Array
+    weights: Array
     scale: float
+    mask: Array | None
 
 
 @stores(instructions.Diagonals)
@@ -154,7 +155,7 @@ class Block(Record):
     stride: int
 
 
-@stores(instructions.Refresh)
+@stores(instructions.BootstrapProcedure)
 class Refresh(Record):
     block: Block
     wrap: float
