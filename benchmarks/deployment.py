@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 
 import hecompile
-from benchmarks.measure import HECOMPILE, best_of, serving, timed
+from benchmarks.measure import HECOMPILE, median_of, serving, timed
 from hecompile.common.progress import listening
 from hecompile.frontend import import_model
 
@@ -100,7 +100,7 @@ def rows(bench):
         return {"cpu_seconds": round(busy, 1), "peak_mb": round(peak / 1e6)}
 
     measured("keygen client.hec -o keys")
-    figures, chunk = {}, bench.program.half.client_scheme.rows_per_chunk
+    figures, chunk = {}, bench.program.server_program.client_scheme.rows_per_chunk
     bench.program.predict(bench.images[:1])  # Kernels are compiled now, and not while measuring.
     for count in (chunk, 5 * chunk, 100_000):
         indices = np.arange(count) % len(bench.images)
@@ -121,7 +121,7 @@ def cluster(bench):
 
     client = bench.program.client()
     chunks = int(np.clip(5 / bench.program.report.estimated_seconds, 12, 200))
-    indices = np.arange(chunks * bench.program.half.client_scheme.rows_per_chunk)
+    indices = np.arange(chunks * bench.program.server_program.client_scheme.rows_per_chunk)
     indices %= len(bench.images)
     request = client.encrypt(bench.images[indices])
     first = next(request.split())
@@ -134,7 +134,7 @@ def cluster(bench):
             server = bench.program.server(client.evaluation_key, cluster=dask.scheduler_address)
             with ThreadPoolExecutor(4) as pool:
                 list(pool.map(server.run, [first] * 2 * workers))
-            figures[f"seconds_on_{workers}"] = best_of(3, server.run, request)[1]
+            figures[f"seconds_on_{workers}"] = median_of(3, server.run, request)[1]
 
         victim = min(control.run(os.getpid).values())
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from hecompile.cli import compiling, inspecting, network, parties
-from hecompile.cli.terminal import say
+from hecompile.cli.terminal import say, termination_signals
 from hecompile.errors import DivergenceError, Error, OptionError
 
 _COMMANDS: dict[str, Callable[..., None]] = {
@@ -59,7 +59,8 @@ def _overview(
 
 def main() -> None:
     # Unwinding, unlike dying, removes half-written files.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for number in termination_signals():
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
     # Collecting the libraries' many objects, as they load and at exit, would only cost time.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status = run(sys.argv[1:])

@@ -14,7 +14,7 @@ from hecompile.cli.terminal import say, showing_progress, size_text
 from hecompile.errors import OptionError
 
 if TYPE_CHECKING:
-    from hecompile.runtime.formats.key_and_ciphertext_files import Message
+    from hecompile.runtime.formats.key_and_ciphertext_files import CiphertextFile
 
 
 def keygen(
@@ -26,7 +26,7 @@ def keygen(
     as_json: options.Json = False,
 ) -> None:
     """Make secret.key, which you keep, and evaluation.key, which the server needs."""
-    from hecompile.runtime.client import EVALUATION_KEY, PUBLIC_KEY, SECRET_KEY
+    from hecompile.runtime.key_folder import EVALUATION_KEY, PUBLIC_KEY, SECRET_KEY
 
     with showing_progress():
         hecompile.Client.load(program).save_keys(output, public_key)
@@ -64,9 +64,13 @@ def encrypt(
         if unknown := [name for name in only or () if name not in names]:
             raise OptionError(f"the model has no input {unknown[0]!r}; its inputs are {names}")
         chosen = [spec for spec in specs if spec.name in (only or names)]
-        request = client.encrypt_lazily(read_rows(inputs, chosen, not only, divide_by))
+        rows = read_rows(inputs, chosen, not only, divide_by)
+        screened = client.program.screened(rows, partial=True)
+        request = client.encrypt_screened(screened)
         request.save(output)
-    _report(request, output, as_json)
+    if screened.bad.any():
+        say(f"warning: these rows will get no answer, and the others will:\n{screened.message}")
+    _report(request, output, as_json, rejected_rows=screened.bad.nonzero()[0].tolist())
 
 
 def run(
@@ -112,9 +116,9 @@ def decrypt(
     deliver(lambda: client.results(response), interface, output, [response], as_json)
 
 
-def _report(message: "Message", path: Path, as_json: bool) -> None:
-    rows, size = message.rows, path.stat().st_size
+def _report(file: "CiphertextFile", path: Path, as_json: bool, **facts: object) -> None:
+    rows, size = file.rows, path.stat().st_size
     if as_json:
-        print(json.dumps({"output": str(path), "rows": rows, "bytes": size}))
+        print(json.dumps({"output": str(path), "rows": rows, "bytes": size, **facts}))
     else:
         say(f"Wrote {path}: {rows:,} {'row' if rows == 1 else 'rows'}, {size_text(size)}")

@@ -1,5 +1,6 @@
-"""Messages and progress, on standard error."""
+"""The command's terminal: messages and progress on standard error, and signals from it."""
 
+import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,12 @@ _SECONDS_BETWEEN_LINES = 5
 
 def say(message: str) -> None:
     print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr, flush=True)
+
+
+def termination_signals() -> list[signal.Signals]:
+    """SIGTERM and, unless `nohup` has had it ignored, the SIGHUP of a terminal that closes."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
 
 
 def size_text(size: int) -> str:

@@ -1,22 +1,27 @@
-"""A compiled model: both halves and the report."""
+"""A compiled model, as its owner holds it: both parties' files and the report."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from hecompile.common import disk
+from hecompile.common.arrays import Arrays, Floats, Values
 from hecompile.common.disk import PathLike
 from hecompile.common.progress import track
-from hecompile.errors import FileError
-from hecompile.runtime.client import Client
-from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey, Parcel, destination
-from hecompile.runtime.formats.program_files import Contract, ServerHalf
+from hecompile.errors import FileError, OptionError
+from hecompile.runtime.client import Client, chunks_of
+from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey
+from hecompile.runtime.formats.program_files import ClientProgram, Contract, ServerProgram
 from hecompile.runtime.formats.records import Stored
-from hecompile.runtime.interface.results import Outputs, Results
-from hecompile.runtime.interface.rows import Range, Rows, arrange, check, count, slabs
+from hecompile.runtime.formats.stored_file import StoredFile, destination
+from hecompile.runtime.interface.decoding import Decoding
+from hecompile.runtime.interface.results import Causes, Outputs, Results, gathered
+from hecompile.runtime.interface.rows import Range, Rows, Screened, count
 from hecompile.runtime.interface.steps import Interface
+from hecompile.runtime.isolation import bystanders, isolate
 from hecompile.runtime.report import Report
 from hecompile.runtime.server import Server, check_machine
 
@@ -25,7 +30,9 @@ SERVER_FILE, CLIENT_FILE, REPORT_FILE = "server.hec", "client.hec", "report.html
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    half: ServerHalf
+    """A compiled model. It makes clients and servers, or plays both to try the model out."""
+
+    server_program: ServerProgram
     html: str = field(default="", repr=False)
     """The report as a page."""
 
@@ -39,40 +46,46 @@ class Program:
         server: Stored,
         report: Report | None = None,
         html: str = "",
+        decoding: Decoding | None = None,
     ) -> Self:
-        half = ServerHalf.build(Contract(backend, interface, ranges), client, server)
-        return cls(half.with_report(report) if report else half, html)
+        contract = Contract(backend, interface, ranges, decoding or Decoding())
+        built = ServerProgram.build(contract, client, server)
+        return cls(built.with_report(report) if report else built, html)
 
     @classmethod
     def load(cls, folder: PathLike) -> Self:
         """The program that `save`, or the command, wrote to `folder`."""
         if Path(folder).is_file():
             raise FileError(f"{folder} is a file; name the folder that holds {SERVER_FILE}")
-        half, html = ServerHalf.load(Path(folder, SERVER_FILE)), ""
+        loaded, html = ServerProgram.load(Path(folder, SERVER_FILE)), ""
         with suppress(OSError):
             html = Path(folder, REPORT_FILE).read_text("utf-8", errors="replace")
-        return cls(half, html)
+        return cls(loaded, html)
 
     def save(self, folder: PathLike) -> None:
         """Write server.hec, client.hec and report.html: all of them or none."""
         with disk.creating_folder(folder) as place, destination(place / REPORT_FILE) as page:
             page.write(self.html.encode(errors="replace"))
             page.flush()
-            halves = {place / SERVER_FILE: self.half, place / CLIENT_FILE: self.half.client_half}
-            Parcel.save_together(halves)
+            server, client = self.server_program, self.server_program.client_program
+            StoredFile.save_together({place / SERVER_FILE: server, place / CLIENT_FILE: client})
+
+    @property
+    def half(self) -> ServerProgram:
+        return self.server_program
 
     @property
     def report(self) -> Report:
-        return self.half.report
+        return self.server_program.report
 
     @property
     def interface(self) -> Interface:
         """The model's inputs and outputs."""
-        return self.half.contract.interface
+        return self.server_program.contract.interface
 
     def client(self) -> Client:
         """A client with fresh keys."""
-        return Client(self.half.client_half)
+        return Client(self.server_program.client_program)
 
     def server(
         self,
@@ -82,31 +95,67 @@ class Program:
         cluster: str | None = None,
     ) -> Server:
         """A server for one client. The servers of a program share its encoded weights."""
-        return Server(self.half, evaluation_key, device, threads, cluster)
+        return Server(self.server_program, evaluation_key, device, threads, cluster)
 
     def predict(self, rows: Rows, device: str = "cpu", threads: int | None = None) -> Outputs:
-        """Make keys, encrypt, run and decrypt, a chunk at a time."""
+        """Make keys, encrypt, run and decrypt, a chunk at a time.
+
+        A row that is bad or diverges costs only itself: `DivergenceError` names it, and holds the
+        answers of the others.
+        """
         return self.predicted(rows, device, threads).checked()
 
     def simulate(self, rows: Rows) -> Outputs:
-        """The circuit in the clear, with its rounding and noise. Rows that diverge are NaN."""
+        """The circuit in the clear, with its rounding and noise. Bad or diverged rows are NaN."""
         return self.simulated(rows).outputs
 
     def predicted(
         self, rows: Rows, device: str = "cpu", threads: int | None = None, final: bool = False
     ) -> Results:
+        """What `predict` returns, with the rows that have no answer marked and not raised."""
         check_machine(device, threads)
-        client = self.client()
-        request = client.encrypt_lazily(arrange(rows, self.interface.inputs))
+        screened, client = self.server_program.screened(rows), self.client()
         server = self.server(client.evaluation_key, device, threads)
-        return client.results(server.run_lazily(request, final))
+        size, total = client.program.client_scheme.rows_per_chunk, len(screened.bad)
+
+        def run(chunks: Iterable[Arrays], rows: int) -> dict[str, Floats]:
+            request = client.encrypt_chunks(chunks, rows, screened.rows)
+            return gathered(client.circuit_outputs(server.run_lazily(request, final)), rows)
+
+        values = run(chunks_of(screened, size), total)
+        unclear = bystanders(values, screened.bad, size)
+        isolate(values, screened.rows, unclear, size, lambda c: run([c], count(c)), self._simulate)
+        return self._results([values], screened)
 
     def simulated(self, rows: Rows) -> Results:
-        arranged = arrange(rows, self.interface.inputs)
-        check(arranged, self.interface.inputs, self.half.contract.ranges)
-        whole_chunks = slabs(arranged, self.half.client_scheme.rows_per_chunk)
-        values = map(self.half.server_scheme.simulate, map(self.interface.encode, whole_chunks))
-        return Results(self.interface, track(values, "Simulating"), count(arranged))
+        """What `simulate` returns, with the rows that have no answer marked."""
+        screened = self.server_program.screened(rows)
+        whole_chunks = screened.slabs(self.server_program.client_scheme.rows_per_chunk)
+        return self._results(track(map(self._simulate, whole_chunks), "Simulating"), screened)
+
+    def _simulate(self, rows: Arrays) -> Values:
+        program = self.server_program
+        return program.contract.decode(program.server_scheme.simulate(self.interface.encode(rows)))
+
+    def _results(self, chunks: Iterable[Values], screened: Screened) -> Results:
+        causes, version = Causes(screened.bad, screened.message), self.server_program.header.program
+        return Results(self.interface, chunks, len(screened.bad), causes, version)
 
 
 load = Program.load
+
+
+def server_file(source: Program | PathLike) -> ServerProgram:
+    """The server.hec of a program, of a program's folder, or at a path."""
+    if isinstance(source, Program):
+        return source.server_program
+    if not isinstance(source, str | os.PathLike):
+        raise OptionError(f"expected a program or its path, not {type(source).__name__}")
+    return ServerProgram.load(Path(source, SERVER_FILE) if os.path.isdir(source) else source)
+
+
+def client_file(source: Program | PathLike) -> ClientProgram:
+    """The client.hec of a program, of a program's folder, or of either file at a path."""
+    if isinstance(source, str | os.PathLike) and StoredFile.kind_at(source) == ClientProgram.kind:
+        return ClientProgram.load(source)
+    return server_file(source).client_program

@@ -1,27 +1,21 @@
 """The server's side: the model, computed on ciphertexts. It never holds a secret key."""
 
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
 from hecompile.common.disk import PathLike
 from hecompile.common.progress import track
+from hecompile.common.resources import available_cores
 from hecompile.errors import FileError, InputError, OptionError
 from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey, Request, Response
-from hecompile.runtime.formats.program_files import ServerHalf
-from hecompile.runtime.local import Local
+from hecompile.runtime.formats.program_files import ServerProgram
+from hecompile.runtime.local import LocalEngine
 
 if TYPE_CHECKING:
     from hecompile.runtime.cluster.dispatch import Cluster
 
 Requests = Request | PathLike | list[Request] | list[PathLike]
 """A request or its file; or a list of them that each hold other inputs of the same rows."""
-
-
-def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def check_machine(device: str, threads: int | None) -> None:
@@ -36,7 +30,7 @@ class Server:
 
     def __init__(
         self,
-        program: ServerHalf,
+        program: ServerProgram,
         evaluation_key: EvaluationKey | PathLike,
         device: str = "cpu",
         threads: int | None = None,
@@ -50,9 +44,9 @@ class Server:
         key = EvaluationKey.of(evaluation_key)
         key.require_program(program)
         self.program, self._key_header, self._key_name = program, key.header, key.name
-        self._engine: Local | Cluster
+        self._engine: LocalEngine | Cluster
         if cluster is None:
-            self._engine = Local(program, key, device, threads or available_cores())
+            self._engine = LocalEngine(program, key, device, threads or available_cores())
         else:
             from hecompile.runtime.cluster import dispatch as dask
 
@@ -68,9 +62,10 @@ class Server:
         cluster: str | None = None,
     ) -> Self:
         """The server of the server.hec at `path`."""
-        return cls(ServerHalf.load(path), evaluation_key, device, threads, cluster)
+        return cls(ServerProgram.load(path), evaluation_key, device, threads, cluster)
 
     def run(self, request: Requests) -> Response:
+        """The encrypted outputs for a request, in memory."""
         response = self.run_lazily(request)
         return Response(response.header, list(response.blocks))
 

@@ -141,12 +141,12 @@ def test_each_mistake_gets_one_message_and_leaves_no_output(run, tmp_path):
     (tmp_path / "flipped.enc").write_bytes(
         request[:999] + bytes([request[999] ^ 1]) + request[1000:]
     )
-    (tmp_path / "newer.enc").write_bytes(request[:4] + b"\2" + request[5:])
+    (tmp_path / "newer.enc").write_bytes(request[:4] + b"\x63" + request[5:])
     (tmp_path / "huge.enc").write_bytes(request[:23] + b"\1" + request[24:])
     (tmp_path / "text.onnx").write_text("hello")
     np.save("wide.npy", rows(3, 7))
-    np.save("nan.npy", rows(3) * [[1], [np.nan], [1]])
-    np.save("far.npy", rows(3) * [[1], [1], [255]])
+    np.save("nan.npy", rows(3) * [[1], [np.nan], [np.nan]])
+    np.save("far.npy", rows(3) * 255)
     deployed.two_owners().save("other")
     deployed.program().client().save_keys("strange")
     before = sorted(tmp_path.rglob("*"))
@@ -159,8 +159,8 @@ def test_each_mistake_gets_one_message_and_leaves_no_output(run, tmp_path):
         ("predict absent x.npy", 1, "No such file"),
         ("predict p absent.npy", 1, "No such file"),
         ("predict p wide.npy -o y.npy", 1, "takes (rows, 6)"),
-        ("predict p nan.npy -o y.npy", 1, "NaN or empty in row 1 "),
-        ("predict p far.npy -o y.npy", 1, "compiled range in row 2 "),
+        ("predict p nan.npy -o y.npy", 1, "NaN or empty in rows 1-2 "),
+        ("predict p far.npy -o y.npy", 1, "compiled range in rows 0-2 "),
         ("predict p x.npy -o x.npy", 2, "also an input"),
         ("predict p x.npy -o y.txt", 2, "must end with"),
         ("predict p x.npy -o absent/y.npy", 1, "folder is missing"),

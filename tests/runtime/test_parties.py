@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import hecompile
 from hecompile import Client, FileError, InputError, Request, Response, Server
 from hecompile.runtime import client as client_module
-from hecompile.runtime.formats.program_files import ClientHalf, ServerHalf
+from hecompile.runtime.formats.program_files import ClientProgram, ServerProgram
 from tests.support import deployed
 from tests.support.deployed import assert_right, rows
 
@@ -34,13 +34,13 @@ def server(program, client):
 
 
 @pytest.fixture(scope="module")
-def parcels():
+def files():
     program = deployed.two_owners()
     client = program.client()
     request = client.encrypt({"age": rows(2, 2), "pay": rows(2, 2)})
     response = program.server(client.evaluation_key).run(request)
     keys = client.secret_key, client.public_key, client.evaluation_key
-    return {p.kind: p for p in (program.half, client.program, *keys, request, response)}
+    return {p.kind: p for p in (program.server_program, client.program, *keys, request, response)}
 
 
 KINDS = [
@@ -79,18 +79,18 @@ def test_the_client_file_holds_no_weights():
     shuffled.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(-weights, "a"))
     samples = np.concatenate([rows(50), -rows(50)])
     halves = [
-        hecompile.compile(model, calibration=samples, input_range=(-1, 1)).half
+        hecompile.compile(model, calibration=samples, input_range=(-1, 1)).server_program
         for model in (deployed.square_network(), shuffled)
     ]
     assert halves[0].header.program != halves[1].header.program
 
-    numbers = [a.ravel() for b in halves[0].client_half.blocks for a in b.values()]
+    numbers = [a.ravel() for b in halves[0].client_program.blocks for a in b.values()]
     numbers = np.concatenate([a for a in numbers if a.dtype.kind == "f"])
     assert len(np.unique(numbers)) < 30
     for initializer in deployed.square_network().graph.initializer:
         values = onnx.numpy_helper.to_array(initializer).ravel()
         assert not np.isclose(numbers[:, None], values, rtol=1e-6, atol=0).any()
-        assert values[0].tobytes() not in halves[0].client_half.to_bytes()
+        assert values[0].tobytes() not in halves[0].client_program.to_bytes()
 
 
 def test_a_server_takes_requests_from_several_threads(client, server):
@@ -102,58 +102,61 @@ def test_a_server_takes_requests_from_several_threads(client, server):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_saving_or_sending_twice_gives_the_same_bytes(parcels, kind, tmp_path):
-    parcel = parcels[kind]
-    parcel.save(tmp_path / "first")
-    type(parcel).load(tmp_path / "first").save(tmp_path / "second")
+def test_saving_or_sending_twice_gives_the_same_bytes(files, kind, tmp_path):
+    file = files[kind]
+    file.save(tmp_path / "first")
+    type(file).load(tmp_path / "first").save(tmp_path / "second")
     data = (tmp_path / "first").read_bytes()
-    assert data == (tmp_path / "second").read_bytes() == b"".join(parcel.packets(1000))
-    assert parcel.nbytes == len(data)
+    assert data == (tmp_path / "second").read_bytes() == b"".join(file.packets(1000))
+    assert file.nbytes == len(data)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @given(data=st.data())
-def test_a_mutated_file_is_refused(parcels, kind, data):
-    content = parcels[kind].to_bytes()
+def test_a_mutated_file_is_refused(files, kind, data):
+    content = files[kind].to_bytes()
     start = data.draw(st.integers(0, 400) | st.integers(0, len(content)))
     stop = start + data.draw(st.sampled_from([0, 1, 8, 64, len(content)]))
     mutated = content[:start] + data.draw(st.binary(max_size=8)) + content[stop:]
     if mutated != content:
         with pytest.raises(FileError):
-            type(parcels[kind]).from_bytes(mutated)
+            type(files[kind]).from_bytes(mutated)
 
 
 @pytest.mark.parametrize("kind", KINDS[2:])
 @given(data=st.data())
-def test_malformed_arrays_behind_a_right_checksum_raise_only_our_errors(parcels, kind, data):
-    blocks = [dict(block) for block in parcels[kind].blocks]
+def test_malformed_arrays_behind_a_right_checksum_raise_only_our_errors(files, kind, data):
+    blocks = [dict(block) for block in files[kind].blocks]
     block = data.draw(st.sampled_from(blocks))
     name = data.draw(st.sampled_from(sorted(block)))
     array = block.pop(name)
     wrong = [{}, {"other": array}, {name: array.ravel()[1:]}, {name: np.zeros(())}]
     block.update(data.draw(st.sampled_from(wrong)))
-    used = parcels | {kind: type(parcels[kind])(parcels[kind].header, blocks)}
+    used = files | {kind: type(files[kind])(files[kind].header, blocks)}
     with pytest.raises(FileError):
-        Client(used["client program"], used["public key"]).encrypt({"age": rows(1, 2)})
+        Client(used["client program"], used["public key"]).encrypt({"age": rows(2, 2)})
         Server(used["server program"], used["evaluation key"]).run(used["request"])
         Client(used["client program"], used["secret key"]).decrypt(used["response"])
 
 
-def test_files_of_another_key_program_or_kind_are_refused(program, client, server, parcels):
+def test_files_of_another_key_program_or_kind_are_refused(program, client, server, files):
     stranger = program.client()
     response = server.run(client.encrypt(rows(1)))
     for action, message in [
         (lambda: stranger.decrypt(response), "another key"),
         (lambda: server.run(stranger.encrypt(rows(1))), "another key"),
-        (lambda: server.run(parcels["request"]), "another program"),
-        (lambda: client.decrypt(parcels["response"]), "another program"),
-        (lambda: program.server(parcels["evaluation key"]), "another program"),
-        (lambda: Client(client.program, parcels["secret key"]), "another program"),
+        (lambda: server.run(files["request"]), "another program"),
+        (lambda: client.decrypt(files["response"]), "another program"),
+        (lambda: program.server(files["evaluation key"]), "another program"),
+        (lambda: Client(client.program, files["secret key"]), "another program"),
         (lambda: program.server(client.secret_key), "not a secret key"),
         (lambda: server.run(rows(1)), "not ndarray"),
         (lambda: Request.from_bytes(response.to_bytes()), "is a response"),
-        (lambda: ServerHalf.from_bytes(client.program.to_bytes()), "is a client program"),
-        (lambda: ClientHalf.from_bytes(program.half.to_bytes()), "is a server program"),
+        (lambda: ServerProgram.from_bytes(client.program.to_bytes()), "is a client program"),
+        (
+            lambda: ClientProgram.from_bytes(program.server_program.to_bytes()),
+            "is a server program",
+        ),
     ]:
         with pytest.raises(FileError, match=message):
             action()
@@ -226,7 +229,7 @@ def test_each_input_may_come_from_another_holder_of_the_public_key():
     program = deployed.two_owners()
     client = program.client()
     server, owner = program.server(client.evaluation_key), Client(client.program, client.public_key)
-    count = program.half.client_scheme.rows_per_chunk + 1
+    count = program.server_program.client_scheme.rows_per_chunk + 1
     age, pay = rows(count, 2), rows(count, 2, seed=1)
     ages, pays = owner.encrypt({"age": age}), client.encrypt({"pay": pay})
 

@@ -1,12 +1,15 @@
 """Small compiled programs for the tests of files, commands, HTTP and the cluster."""
 
 import sys
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import onnxruntime
 
 import hecompile
+from hecompile.runtime.formats.program_files import ServerProgram
+from hecompile.runtime.interface.rows import Range
 from tests.support.frontend import model
 
 COMMAND = [sys.executable, "-m", "hecompile"]
@@ -38,7 +41,7 @@ def rows(count, width=WIDTH, seed=0):
 
 def chunks_of_rows(chunks):
     """Rows that fill all but the last of that many chunks of `program()`."""
-    return rows((chunks - 1) * program().half.client_scheme.rows_per_chunk + 1)
+    return rows((chunks - 1) * program().server_program.client_scheme.rows_per_chunk + 1)
 
 
 @cache
@@ -52,13 +55,14 @@ def assert_right(outputs, inputs):
     np.testing.assert_allclose(outputs, expected, rtol=0, atol=0.02)
 
 
+def rebuilt(source, **changes):
+    """The same circuit, under a contract with these fields changed."""
+    file = source.server_program
+    built = ServerProgram.build(replace(file.contract, **changes), file._record(2), file._record(4))
+    return hecompile.Program(built.with_report(source.report))
+
+
 def unguarded(source):
     """The same circuit with no range check, so that rows can diverge under real encryption."""
-    from hecompile.runtime.formats.program_files import Contract, ServerHalf
-    from hecompile.runtime.interface.rows import Range
-
-    half, anything = source.half, Range(np.array([-np.inf]), np.array([np.inf]))
-    ranges = dict.fromkeys(half.contract.ranges, anything)
-    contract = Contract(half.contract.backend, source.interface, ranges)
-    rebuilt = ServerHalf.build(contract, half._record(2), half._record(4))
-    return hecompile.Program(rebuilt.with_report(source.report))
+    anything = Range(np.array([-np.inf]), np.array([np.inf]))
+    return rebuilt(source, ranges=dict.fromkeys(source.server_program.contract.ranges, anything))

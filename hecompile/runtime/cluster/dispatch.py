@@ -19,7 +19,7 @@ from hecompile.common.progress import announce
 from hecompile.errors import ServiceError
 from hecompile.runtime.cluster import worker as on_worker
 from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey, Request, Response
-from hecompile.runtime.formats.program_files import ServerHalf
+from hecompile.runtime.formats.program_files import ServerProgram
 
 with needing("cluster"):
     import distributed
@@ -43,9 +43,9 @@ class Cluster:
     """Each worker gets the program and the key once, even one that joins or restarts later."""
 
     def __init__(
-        self, address: str, program: ServerHalf, key: EvaluationKey, device: str, threads: int
+        self, address: str, program: ServerProgram, key: EvaluationKey, device: str, threads: int
     ) -> None:
-        self._address, self._parcels, self._machine = address, (program, key), (device, threads)
+        self._address, self._files, self._machine = address, (program, key), (device, threads)
         self._most_chunks = _TASK_BYTES // program.report.request_bytes
         self._job, self._lock = secrets.token_hex(8), threading.Lock()
         self._prepared: set[str] = set()
@@ -133,9 +133,9 @@ class Cluster:
             return
         announce("Sending the program and the key to the workers")
         workers = list(self._on(workers, on_worker.forget))
-        for parcel in self._parcels:
-            for packet in parcel.packets(_PACKET_BYTES):
-                workers = list(self._on(workers, on_worker.receive, parcel.kind, packet))
+        for file in self._files:
+            for packet in file.packets(_PACKET_BYTES):
+                workers = list(self._on(workers, on_worker.receive, file.kind, packet))
         self._prepared.update(self._on(workers, on_worker.load, *self._machine))
 
     def _on(self, workers: list[str], function: Any, *arguments: Any) -> dict[str, Any]:

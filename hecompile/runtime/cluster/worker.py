@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from hecompile.common.disk import Spool
 from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey, Request, Response
-from hecompile.runtime.formats.program_files import ServerHalf
-from hecompile.runtime.local import Local
+from hecompile.runtime.formats.program_files import ServerProgram
+from hecompile.runtime.local import LocalEngine
 
 _JOBS_ON_A_WORKER = 4
 """A sender that is killed cannot tidy up, so a worker forgets all but its latest jobs."""
 
 _uploads: dict[tuple[str, str], Spool] = {}
-_engines: dict[str, Local] = {}
+_engines: dict[str, LocalEngine] = {}
 
 
 def has(job: str) -> bool:
@@ -33,10 +33,10 @@ async def load(job: str, device: str, threads: int) -> None:
         with closing(_uploads.pop((job, kind))) as spool:
             return spool.view()
 
-    def start() -> Local:
-        program = ServerHalf.from_bytes(received(ServerHalf.kind))
+    def start() -> LocalEngine:
+        program = ServerProgram.from_bytes(received(ServerProgram.kind))
         key = EvaluationKey.from_bytes(received(EvaluationKey.kind))
-        return Local(program, key, device, threads)
+        return LocalEngine(program, key, device, threads)
 
     _engines[job] = await asyncio.to_thread(start)
     for old in list(_engines)[:-_JOBS_ON_A_WORKER]:

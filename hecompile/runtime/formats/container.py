@@ -95,7 +95,7 @@ class Reader:
                 f"{name} is not a hecompile file; check the path and the argument order"
             )
         self._require(_PREAMBLE.size)
-        version = _PREAMBLE.unpack_from(data)[1]
+        self.version = version = _PREAMBLE.unpack_from(data)[1]
         if version > VERSION:
             raise FileError(
                 f"{name} has format version {version}, and this hecompile reads version "

@@ -11,21 +11,20 @@ from hecompile.common.disk import PathLike
 from hecompile.errors import FileError
 from hecompile.runtime.formats import container
 from hecompile.runtime.formats.key_and_ciphertext_files import (
+    CiphertextFile,
     EvaluationKey,
-    Message,
-    Parcel,
     PublicKey,
     Request,
     Response,
     SecretKey,
-    read_header,
 )
-from hecompile.runtime.formats.program_files import ClientHalf, Half, ServerHalf
+from hecompile.runtime.formats.program_files import ClientProgram, ProgramFile, ServerProgram
+from hecompile.runtime.formats.stored_file import StoredFile, read_header
 from hecompile.runtime.program import SERVER_FILE
 
-_KINDS: tuple[type[Parcel], ...] = (
-    ClientHalf,
-    ServerHalf,
+_KINDS: tuple[type[StoredFile], ...] = (
+    ClientProgram,
+    ServerProgram,
     SecretKey,
     PublicKey,
     EvaluationKey,
@@ -37,32 +36,35 @@ _KINDS: tuple[type[Parcel], ...] = (
 def describe(path: PathLike) -> dict[str, Any]:
     """JSON about the file, after checking all of it. A program's folder means its server.hec."""
     path = Path(path, SERVER_FILE) if os.path.isdir(path) else path
-    header = read_header(container.Reader(disk.mapped(path), str(path)))
+    reader = container.Reader(disk.mapped(path), str(path))
+    header = read_header(reader)
     kind = next((kind for kind in _KINDS if kind.kind == header.kind), None)
     if kind is None:
-        raise FileError(f"{path} is of the unknown kind {header.kind[:40]!r}; upgrade hecompile")
-    parcel = kind.load(path)
+        raise FileError(f"{path} is of the unknown kind {header.kind!r}; upgrade hecompile")
+    file = kind.load(path)
     facts: dict[str, Any] = {
         "kind": header.kind,
-        "format_version": container.VERSION,
-        "bytes": parcel.nbytes,
+        "format_version": reader.version,
+        "bytes": file.nbytes,
         "program_id": header.program,
     }
     if header.key:
         facts["key_id"] = header.key
-    if isinstance(parcel, Message):
+    if header.parameters:
+        facts["key_parameters"] = header.parameters
+    if isinstance(file, CiphertextFile):
         facts |= {"rows": header.rows, "chunks": header.chunks}
-    if isinstance(parcel, Request):
+    if isinstance(file, Request):
         facts["inputs"] = list(header.inputs)
-    if isinstance(parcel, Half):
-        facts |= _program_facts(parcel)
-    if isinstance(parcel, ServerHalf):
-        facts["report"] = asdict(parcel.report)
+    if isinstance(file, ProgramFile):
+        facts |= _program_facts(file)
+    if isinstance(file, ServerProgram):
+        facts["report"] = asdict(file.report)
     return facts
 
 
-def _program_facts(half: Half) -> dict[str, Any]:
-    interface, ranges = half.contract.interface, half.contract.ranges
+def _program_facts(program: ProgramFile) -> dict[str, Any]:
+    interface, ranges = program.contract.interface, program.contract.ranges
     inputs = [
         {
             "name": spec.name,
@@ -77,11 +79,12 @@ def _program_facts(half: Half) -> dict[str, Any]:
         {"name": o.name, "shape": list(o.shape), "dtype": o.dtype} for o in interface.outputs
     ]
     return {
-        "backend": half.contract.backend,
+        "backend": program.contract.backend,
+        "key_parameters": program.key_parameters,
         "inputs": inputs,
         "outputs": outputs,
-        "rows_per_chunk": half.client_scheme.rows_per_chunk,
-        **half.client_scheme.describe(),
+        "rows_per_chunk": program.client_scheme.rows_per_chunk,
+        **program.client_scheme.describe(),
     }
 
 

@@ -1,236 +1,92 @@
 """Keys, requests and responses: what the parties keep, and what they hand each other."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
-from typing import IO, Any, ClassVar, Self
+from typing import Self
 
-from hecompile.common import disk
 from hecompile.common.arrays import Arrays
-from hecompile.common.disk import Bytes, PathLike
-from hecompile.errors import FileError, InputError, OptionError
-from hecompile.runtime.formats import container, records
+from hecompile.errors import FileError, InputError
+from hecompile.runtime.formats.program_files import ProgramFile
+from hecompile.runtime.formats.stored_file import EVALUATION_KIND, SECRET_KIND, StoredFile
+from hecompile.runtime.formats.stored_file import Header as Header
+from hecompile.runtime.formats.stored_file import destination as destination
 
 
-@dataclass(frozen=True)
-class Header:
-    kind: str
-    program: str
-    key: str = ""
-    rows: int = 0
-    rows_per_chunk: int = 1
-    inputs: tuple[str, ...] = ()
-    """The circuit inputs of a request. Each chunk has one block for each, in this order."""
+class KeyedFile(StoredFile):
+    """A file that belongs to one secret key, and so to the programs that the key fits."""
 
-    def __post_init__(self) -> None:
-        if not (0 <= self.rows < 2**53 and 0 < self.rows_per_chunk < 2**53):
-            raise ValueError("a count of rows is out of range")
+    def fits(self, program: ProgramFile) -> bool:
+        return self.header.program == program.header.program
 
-    @property
-    def chunks(self) -> int:
-        return -(-self.rows // self.rows_per_chunk)
-
-    def chunk_rows(self, chunks: int = 1) -> Iterator[int]:
-        """How many rows each run of that many chunks has."""
-        step = chunks * self.rows_per_chunk
-        return (min(step, self.rows - start) for start in range(0, self.rows, step))
-
-
-def read_header(reader: container.Reader) -> Header:
-    try:
-        return records.restore(Header, records.Stored(reader.header, {}))
-    except FileError as error:
-        raise reader.damaged("its header is not valid") from error
-
-
-def destination(path: PathLike, kind: str = "") -> AbstractContextManager[IO[bytes]]:
-    """Where to write a file of `kind`. A slip of the hand must not cost a key or a program."""
-    found = Parcel.kind_at(path)
-    if found == SecretKey.kind or (kind == SecretKey.kind and os.path.lexists(path)):
+    def require_program(self, program: ProgramFile) -> None:
+        if self.fits(program):
+            return
+        ours, theirs = self.header.program, program.header.program
+        if ours == theirs:
+            raise FileError(
+                f"{program.name} has other parameters than {self.name} was made for, under the "
+                "same id: it has been altered; get it again from the model's owner"
+            )
         raise FileError(
-            f"{path} exists, and a secret key is never overwritten; choose another path"
+            f"{self.name} was made for another program ({ours[:8]}) than {program.name} "
+            f"({theirs[:8]}); use the client.hec and server.hec of one compilation, and keys "
+            "made from them"
         )
-    if found not in (None, kind):
-        raise FileError(f"{path} holds {_a(found)}; write to another path, or delete it first")
-    return disk.creating_private(path) if kind == SecretKey.kind else disk.replacing(path)
 
-
-def _a(kind: str) -> str:
-    return f"{'an' if kind.startswith('e') else 'a'} {kind[:40]}"
-
-
-def read_only(arrays: Arrays) -> Arrays:
-    """Views that look like arrays read from a file, so that kernels are compiled for one type."""
-    views = {name: array.ravel().reshape(array.shape) for name, array in arrays.items()}
-    for view in views.values():
-        view.flags.writeable = False
-    return views
-
-
-class Parcel:
-    """The contents of one file. It never changes, so saving it twice gives the same bytes."""
-
-    kind: ClassVar[str]
-
-    def __init__(self, header: Header, blocks: Iterable[Arrays], name: str = "") -> None:
-        """`blocks` may be an iterator, which makes a lazy parcel that can be used only once."""
-        self.header, self.name = header, name or f"the {self.kind}"
-        self._blocks: Iterable[Arrays] | None = blocks
-
-    @property
-    def blocks(self) -> Iterable[Arrays]:
-        blocks = self._blocks
-        if blocks is None:
-            raise OptionError(f"{self.name} was made lazily and is used up; save it and load it")
-        if isinstance(blocks, Iterator):
-            self._blocks = None
-        return blocks
-
-    @classmethod
-    def load(cls, path: PathLike) -> Self:
-        """Check the whole file and map it. It takes memory only while it is being read."""
-        return cls.from_bytes(disk.mapped(path), str(path))
-
-    @classmethod
-    def from_bytes(cls, data: Bytes, name: str = "") -> Self:
-        reader = container.Reader(memoryview(data).toreadonly(), name or f"the {cls.kind}")
-        parcel = cls(cls.accept_header(reader), reader, name)
-        if not parcel._has_all(reader.verify()):
-            raise reader.damaged("it does not hold the blocks that its header declares")
-        return parcel
-
-    @staticmethod
-    def kind_at(path: PathLike) -> str | None:
-        """What the file at `path` says it is, if it is one of ours."""
-        with suppress(FileError):
-            return read_header(container.Reader(disk.mapped(path), str(path))).kind
-        return None
-
-    @classmethod
-    def accept_header(cls, reader: container.Reader) -> Header:
-        header = read_header(reader)
-        if header.kind == cls.kind:
-            return header
-        problem = f"{reader.name} is {_a(header.kind)}, where {_a(cls.kind)} is needed"
-        if header.kind == SecretKey.kind and cls.kind == EvaluationKey.kind:
-            raise FileError(
-                f"{problem}. A secret key must stay with the client: give the server "
-                "evaluation.key, and make new keys if this one has left the client's hands"
-            )
-        raise FileError(f"{problem}; check the order of the arguments")
-
-    @classmethod
-    def of(cls, source: "Self | PathLike") -> Self:
-        """`source` itself, or what the file at that path holds."""
-        if isinstance(source, cls):
-            return source
-        if isinstance(source, str | os.PathLike):
-            return cls.load(source)
-        found = _a(source.kind) if isinstance(source, Parcel) else type(source).__name__
-        raise FileError(f"expected {_a(cls.kind)} or its path, not {found}")
-
-    def save(self, path: PathLike) -> None:
-        self.save_together({path: self})
-
-    @staticmethod
-    def save_together(parcels: "Mapping[Any, Parcel]") -> None:
-        """Write each parcel to its path. None appears until all are written."""
-        with ExitStack() as drafts:
-            for path, parcel in parcels.items():
-                file = drafts.enter_context(destination(path, parcel.kind))
-                file.writelines(parcel.pieces())
-                file.flush()
-
-    def to_bytes(self) -> bytes:
-        return b"".join(self.pieces())
-
-    def pieces(self) -> Iterator[Bytes]:
-        """The file's bytes, without ever holding them all."""
-        return container.encode(records.store(self.header).meta, self.blocks)
-
-    def packets(self, size: int = 1 << 20) -> Iterator[bytes]:
-        """The file's bytes in packets of one size, for sending."""
-        packet = bytearray()
-        for piece in self.pieces():
-            while piece:
-                room = size - len(packet)
-                packet += piece[:room]
-                piece = piece[room:]
-                if len(packet) == size:
-                    yield bytes(packet)
-                    packet.clear()
-        if packet:
-            yield bytes(packet)
-
-    def spooled(self) -> Self:
-        """The same parcel, moved to a scratch file."""
-        return type(self)(self.header, container.Reader(disk.spooled(self.pieces()), self.name))
-
-    @property
-    def nbytes(self) -> int:
-        """Its size as a file."""
-        if isinstance(self._blocks, container.Reader):
-            return len(self._blocks.data)
-        return container.encoded_size(records.store(self.header).meta, self.blocks)
-
-    def require_program(self, program: "Parcel") -> None:
-        if self.header.program != program.header.program:
-            raise FileError(
-                f"{self.name} was made for another program ({self.header.program[:8]}) than "
-                f"{program.name} ({program.header.program[:8]}); use the client.hec and server.hec "
-                "of one compilation, and keys made from them"
-            )
-
-    def require_key(self, key: "Header", name: str) -> None:
+    def require_key(self, key: Header, name: str) -> None:
         if self.header.key != key.key:
             raise FileError(
                 f"{self.name} was made with another key ({self.header.key[:8]}) than {name} "
                 f"({key.key[:8]}); use the keys of one keygen throughout"
             )
 
-    def _has_all(self, blocks: int) -> bool:
-        return True
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return self.from_bytes, (self.to_bytes(),)
+class KeyFile(KeyedFile):
+    """A key of any kind. It fits every program whose parameters are those it was made for."""
 
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} for program {self.header.program[:8]}>"
-
-
-class Key(Parcel):
     @property
     def arrays(self) -> Arrays:
         return {name: array for block in self.blocks for name, array in block.items()}
 
+    def fits(self, program: ProgramFile) -> bool:
+        if not self.header.parameters:  # A key of format 1 knows only its program's id.
+            return super().fits(program)
+        return self.header.parameters == program.key_parameters
 
-class SecretKey(Key):
+
+class SecretKey(KeyFile):
     """Encrypts and decrypts. It never leaves the client."""
 
-    kind = "secret key"
+    kind = SECRET_KIND
 
 
-class PublicKey(Key):
+class PublicKey(KeyFile):
     """Encrypts, and cannot decrypt. Other owners of data may hold it."""
 
     kind = "public key"
 
 
-class EvaluationKey(Key):
+class EvaluationKey(KeyFile):
     """Lets the server compute, and cannot decrypt."""
 
-    kind = "evaluation key"
+    kind = EVALUATION_KIND
 
 
-class Message(Parcel):
+class CiphertextFile(KeyedFile):
+    """A request or a response: encrypted rows, in chunks."""
+
     @property
     def rows(self) -> int:
         return self.header.rows
 
+    def require_program(self, program: ProgramFile) -> None:
+        super().require_program(program)
+        if self.header.rows_per_chunk != program.client_scheme.rows_per_chunk:
+            raise FileError(f"{self.name} is not split into this program's chunks; make it again")
+
     def split(self, chunks: int = 1) -> Iterator[Self]:
-        """Messages of that many chunks each."""
+        """The same rows, in files of that many chunks each."""
         blocks, count = iter(self.blocks), chunks * self._blocks_per_chunk
         for rows in self.header.chunk_rows(chunks):
             yield type(self)(
@@ -245,7 +101,7 @@ class Message(Parcel):
         return blocks == self.header.chunks * self._blocks_per_chunk > 0
 
 
-class Request(Message):
+class Request(CiphertextFile):
     """Encrypted rows."""
 
     kind = "request"
@@ -259,12 +115,13 @@ class Request(Message):
             counts = [part.rows for part in parts]
             raise InputError(f"requests that run together need the same rows, but have {counts}")
         inputs = tuple(name for part in parts for name in part.header.inputs)
+        notes = sum(part.header.notes for part in parts)
         chunks = zip(*(part.split() for part in parts), strict=True)
         blocks = (block for chunk in chunks for part in chunk for block in part.blocks)
-        return cls(replace(parts[0].header, inputs=inputs), blocks)
+        return cls(replace(parts[0].header, inputs=inputs, notes=notes), blocks)
 
 
-class Response(Message):
+class Response(CiphertextFile):
     """Encrypted outputs, for as many rows as the request had."""
 
     kind = "response"

@@ -1,21 +1,21 @@
-"""client.hec and server.hec: the two halves of a compiled program."""
+"""client.hec and server.hec: what each party holds of a compiled program."""
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Self
 
 import numpy as np
 
-from hecompile.common.arrays import Arrays
+from hecompile.common.arrays import Arrays, Values
 from hecompile.errors import FileError
-from hecompile.runtime.formats import container
-from hecompile.runtime.formats.key_and_ciphertext_files import Header, Parcel, read_only
 from hecompile.runtime.formats.records import Stored, restore, store
-from hecompile.runtime.interface.rows import Range
+from hecompile.runtime.formats.stored_file import Header, StoredFile, read_only
+from hecompile.runtime.interface.decoding import Decoding
+from hecompile.runtime.interface.rows import Range, Rows, Screened, arrange, screen
 from hecompile.runtime.interface.steps import Interface
 from hecompile.runtime.report import Report
 from hecompile.runtime.schemes.protocol import ClientScheme, ServerScheme, scheme
@@ -31,6 +31,7 @@ class Contract:
     backend: str
     interface: Interface
     ranges: Mapping[str, Range]
+    decoding: Decoding = field(default_factory=Decoding)
 
     def __post_init__(self) -> None:
         for spec in self.interface.inputs:
@@ -38,20 +39,69 @@ class Contract:
             for bound in (accepted.low, accepted.high):
                 np.broadcast_to(bound, spec.size)
 
+    def decode(self, decrypted: Values) -> Values:
+        """The circuit's outputs as a caller may see them: rounded, and NaN after an alarm."""
+        try:
+            return self.decoding.decode(decrypted)
+        except (KeyError, ValueError) as error:
+            raise FileError(
+                f"the client's decoding does not fit the circuit ({error!r}); compile it again"
+            ) from error
+
 
 def _blocks(stored: Stored) -> list[Arrays]:
     text = json.dumps(stored.meta, separators=(",", ":")).encode()
     return [{"json": np.frombuffer(text, np.uint8)}, read_only(stored.arrays)]
 
 
-class Half(Parcel):
+def _digest(blocks: Iterable[Arrays], prefix: str = "") -> str:
+    """128 bits of SHA-256. It covers the content alone, and so outlasts the container's version."""
+    digest = hashlib.sha256(prefix.encode())
+    for block in blocks:
+        digest.update(json.dumps([[n, a.dtype.str, a.shape] for n, a in block.items()]).encode())
+        for array in block.values():
+            digest.update(array.ravel().view(np.uint8).data)
+    return digest.hexdigest()[:32]
+
+
+class ProgramFile(StoredFile):
+    """The records that client.hec and server.hec share."""
+
     @cached_property
     def contract(self) -> Contract:
         return restore(Contract, self._record(_CONTRACT))
 
+    @property
+    def parameters_record(self) -> Stored:
+        """The scheme's public parameters, as the back end stored them."""
+        return self._record(_PARAMETERS)
+
     @cached_property
     def client_scheme(self) -> ClientScheme:
-        return scheme(self.contract.backend).load_client(self._record(_PARAMETERS))
+        return scheme(self.contract.backend).load_client(self.parameters_record)
+
+    @cached_property
+    def key_parameters(self) -> str:
+        """A digest of all that keys depend on. Programs that agree in it can share their keys."""
+        content = json.dumps(
+            [
+                self.contract.backend,
+                getattr(self.client_scheme, "key_parameters", lambda: self.header.program)(),
+            ]
+        )
+        # Programs of format 1 hold no digest of their circuit.
+        circuit, public = self.header.circuit, islice(self.blocks, _CIRCUIT)
+        if circuit and _digest(public, circuit) != self.header.program:
+            raise FileError(
+                f"{self.name} was altered after it was compiled: its content does not match its "
+                "id; get it again from the model's owner"
+            )
+        return _digest([], content)
+
+    def screened(self, rows: Rows, partial: bool = False) -> Screened:
+        """The rows in shape, with those marked that the program could answer wrongly."""
+        interface = self.contract.interface
+        return screen(arrange(rows, interface.inputs, partial), interface, self.contract.ranges)
 
     def _record(self, position: int) -> Stored:
         try:
@@ -61,32 +111,38 @@ class Half(Parcel):
             raise FileError(f"{self.name} holds no valid program; compile it again") from error
 
 
-class ClientHalf(Half):
-    """The inputs, the outputs and the encryption parameters. It holds no weights."""
+class ClientProgram(ProgramFile):
+    """client.hec: the inputs, the outputs and the encryption parameters. It holds no weights."""
 
     kind = "client program"
 
 
-class ServerHalf(Half):
-    """The circuit with its weights, after a copy of the client's half for a server to hand out."""
+class ServerProgram(ProgramFile):
+    """server.hec: the circuit with its weights, after a copy of client.hec to hand out."""
 
     kind = "server program"
 
     @classmethod
     def build(cls, contract: Contract, client: Stored, server: Stored) -> Self:
-        blocks = [*_blocks(store(contract)), *_blocks(client), *_blocks(server)]
-        digest = hashlib.sha256()
-        for piece in container.encode({}, blocks):
-            digest.update(piece)
-        return cls(Header(cls.kind, digest.hexdigest()[:32]), blocks)
+        public, private = [*_blocks(store(contract)), *_blocks(client)], _blocks(server)
+        circuit = _digest(private)
+        return cls(Header(cls.kind, _digest(public, circuit), circuit=circuit), public + private)
 
     def with_report(self, report: Report) -> Self:
         return type(self)(self.header, [*islice(self.blocks, _REPORT), *_blocks(store(report))])
 
+    def unloaded(self) -> Self:
+        """A copy that shares the file's bytes, but no encoded weights."""
+        return type(self)(self.header, self.blocks, self.name)
+
     @cached_property
-    def client_half(self) -> ClientHalf:
-        header = Header(ClientHalf.kind, self.header.program)
-        return ClientHalf(header, list(islice(self.blocks, _CIRCUIT)))
+    def client_program(self) -> ClientProgram:
+        header = replace(self.header, kind=ClientProgram.kind)
+        return ClientProgram(header, list(islice(self.blocks, _CIRCUIT)))
+
+    @property
+    def client_half(self) -> ClientProgram:
+        return self.client_program
 
     @cached_property
     def server_scheme(self) -> ServerScheme:
@@ -95,3 +151,6 @@ class ServerHalf(Half):
     @cached_property
     def report(self) -> Report:
         return restore(Report, self._record(_REPORT))
+
+
+ClientHalf, ServerHalf = ClientProgram, ServerProgram

@@ -15,21 +15,22 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hecompile.common.disk import Spool
+from hecompile.common.resources import available_cores
 from hecompile.errors import Error, FileError, ResourceError
 from hecompile.runtime.formats.container import Reader
 from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey, Request
-from hecompile.runtime.formats.program_files import ServerHalf
+from hecompile.runtime.formats.program_files import ServerProgram
 from hecompile.runtime.http import protocol
 from hecompile.runtime.http.backlog import Backlog, Keys
 from hecompile.runtime.http.metrics import Metrics
 from hecompile.runtime.http.settings import Settings
-from hecompile.runtime.server import Server, available_cores
+from hecompile.runtime.server import Server
 
 _LEAST_BYTES_A_SECOND = 16 << 10
 _HUNG_UP = 499
 
 
-def create_app(program: ServerHalf, settings: Settings) -> ASGIApp:
+def create_app(program: ServerProgram, settings: Settings) -> ASGIApp:
     routes = _Routes(program, settings)
 
     @asynccontextmanager
@@ -50,11 +51,11 @@ def create_app(program: ServerHalf, settings: Settings) -> ASGIApp:
 
 
 class _Routes:
-    def __init__(self, program: ServerHalf, settings: Settings) -> None:
+    def __init__(self, program: ServerProgram, settings: Settings) -> None:
         self.program, self.settings = program, settings
         self.threads = settings.threads or max(1, available_cores() // settings.workers)
         _ = program.server_scheme  # A broken program fails now, not at the first request.
-        self.client_file = program.client_half.to_bytes()
+        self.client_file = program.client_program.to_bytes()
 
         report = program.report
         self.key_limit = settings.max_body_bytes or 2 * report.evaluation_key_bytes + (1 << 20)

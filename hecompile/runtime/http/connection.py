@@ -17,17 +17,19 @@ from hecompile.common.disk import PathLike
 from hecompile.common.extras import needing
 from hecompile.common.progress import announce
 from hecompile.errors import FileError, OptionError, ServiceError
-from hecompile.runtime.client import SECRET_KEY, Client
-from hecompile.runtime.formats.key_and_ciphertext_files import Parcel, Request, Response
-from hecompile.runtime.formats.program_files import ClientHalf
+from hecompile.runtime.client import Client
+from hecompile.runtime.formats.key_and_ciphertext_files import Request, Response
+from hecompile.runtime.formats.program_files import ClientProgram
+from hecompile.runtime.formats.stored_file import StoredFile
 from hecompile.runtime.http import protocol
 from hecompile.runtime.interface.results import Outputs, Results
 from hecompile.runtime.interface.rows import Rows, arrange
+from hecompile.runtime.key_folder import SECRET_KEY
 
 with needing("serve"):
     import httpx
 
-P = TypeVar("P", bound=Parcel)
+P = TypeVar("P", bound=StoredFile)
 
 _LARGEST_REPLY_BYTES = 8 << 30
 _LONGEST_ERROR_BYTES = 2000
@@ -59,7 +61,7 @@ class Connection:
         self._http = _session(url, token, ca_certificate, allow_http, timeout)
         self._key_was_sent = False
         try:
-            program = self._download(ClientHalf, "GET", protocol.PROGRAM_ROUTE)
+            program = self._download(ClientProgram, "GET", protocol.PROGRAM_ROUTE)
             self.client = _client(program, keys)
         except BaseException:
             self.close()
@@ -110,10 +112,12 @@ class Connection:
         key = self.client.evaluation_key
         self._call("PUT", protocol.KEY_ROUTE.format(key_id=key.header.key), key)
 
-    def _download(self, kind: type[P], method: str, route: str, body: Parcel | None = None) -> P:
+    def _download(
+        self, kind: type[P], method: str, route: str, body: StoredFile | None = None
+    ) -> P:
         return kind.from_bytes(self._call(method, route, body), f"the reply of {self.url}")
 
-    def _call(self, method: str, route: str, body: Parcel | None) -> memoryview:
+    def _call(self, method: str, route: str, body: StoredFile | None) -> memoryview:
         deadline, pause = time.monotonic() + self._timeout, 0.01
         while True:
             status, reply = self._exchange(method, route, body)
@@ -128,7 +132,7 @@ class Connection:
                 self._upload_key()
 
     def _exchange(
-        self, method: str, route: str, body: Parcel | None = None, may_repeat: bool = True
+        self, method: str, route: str, body: StoredFile | None = None, may_repeat: bool = True
     ) -> tuple[int, memoryview]:
         content: dict[str, Any] = {}
         if body:
@@ -199,7 +203,7 @@ def _session(
     )
 
 
-def _client(program: ClientHalf, keys: Client | PathLike | None) -> Client:
+def _client(program: ClientProgram, keys: Client | PathLike | None) -> Client:
     if isinstance(keys, Client):
         keys.secret_key.require_program(program)
         return keys

@@ -11,7 +11,7 @@ from hecompile.common import disk
 from hecompile.common.disk import PathLike
 from hecompile.common.extras import needing
 from hecompile.errors import ServiceError
-from hecompile.runtime.formats.program_files import ServerHalf
+from hecompile.runtime.formats.program_files import ServerProgram
 from hecompile.runtime.http.settings import Settings
 from hecompile.runtime.program import SERVER_FILE, Program
 
@@ -32,7 +32,7 @@ class Service:
         if isinstance(program, Program):
             half = program.half
         else:
-            half = ServerHalf.load(
+            half = ServerProgram.load(
                 Path(program, SERVER_FILE) if os.path.isdir(program) else program
             )
         config = uvicorn.Config(

@@ -5,6 +5,7 @@ checksums, range checks and the client's clear steps are handled above it.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Protocol, cast
 
@@ -16,11 +17,15 @@ from hecompile.runtime.formats.records import Stored
 
 
 class Encryptor(Protocol):
+    """Encrypts with a secret or a public key."""
+
     def encrypt(self, name: str, rows: Floats) -> Arrays:
         """Encrypt up to `rows_per_chunk` rows of the circuit input `name`."""
 
 
 class KeyHolder(Encryptor, Protocol):
+    """Does what takes the secret key."""
+
     def evaluation_key(self) -> Iterator[tuple[str, NDArray[Any]]]:
         """A fresh evaluation key, one array at a time, so that it can stream to disk."""
 
@@ -32,11 +37,16 @@ class KeyHolder(Encryptor, Protocol):
 
 
 class ClientScheme(Protocol):
+    """One program's public parameters."""
+
     @property
     def rows_per_chunk(self) -> int: ...
 
     def describe(self) -> dict[str, Any]:
         """Public parameters as JSON, for `inspect`."""
+
+    def key_parameters(self) -> Any:
+        """Exactly what keys depend on, as JSON. Stored keys hold its digest: keep its form."""
 
     def make_secret(self) -> Arrays: ...
 
@@ -46,6 +56,8 @@ class ClientScheme(Protocol):
 
 
 class Evaluator(Protocol):
+    """One circuit with one client's evaluation key."""
+
     def run(self, inputs: Mapping[str, Arrays], final: bool = False) -> Arrays:
         """Evaluate one chunk. Safe to call from any thread; malformed arrays raise `FileError`.
 
@@ -53,17 +65,40 @@ class Evaluator(Protocol):
         """
 
 
+@dataclass(frozen=True)
+class MemoryNeeds:
+    """What a circuit takes of one device's memory."""
+
+    working_bytes: int
+    """The least with which one chunk runs."""
+    key_bytes: int
+    """The most that each evaluator adds."""
+    free_bytes: int
+    """What the device has free now."""
+
+
 class ServerScheme(Protocol):
     """One loaded circuit. Its evaluators share whatever does not depend on a key."""
 
     def simulate(self, inputs: Values) -> Values:
-        """Any number of rows in the clear, with modelled noise. Rows that diverge are NaN."""
+        """Any number of rows in the clear, with modelled noise.
+
+        A row is NaN if it would diverge when sent alone.
+        """
+
+    def memory_needs(self, device: str) -> MemoryNeeds:
+        """Raises `ResourceError` if the machine has no such device."""
+
+    def listing(self) -> Iterator[str]:
+        """The circuit's instructions as lines of text, for `inspect --circuit`."""
 
     def evaluator(self, key: Arrays, device: str, threads: int) -> Evaluator:
         """`key` may be read-only and mapped from disk."""
 
 
 class Scheme(Protocol):
+    """A module of this package."""
+
     def load_client(self, stored: Stored) -> ClientScheme: ...
 
     def load_server(self, stored: Stored) -> ServerScheme: ...

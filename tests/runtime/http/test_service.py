@@ -62,7 +62,7 @@ def test_a_key_is_uploaded_once_and_kept_in_its_folder(tmp_path):
         assert metric(service, "key_uploads_total") == 1
         assert metric(service, "rows_total") == 2 * len(x)
         handed_out = httpx.get(f"{service.url}/v1/client.hec").content
-    assert handed_out == deployed.program().half.client_half.to_bytes()
+    assert handed_out == deployed.program().server_program.client_program.to_bytes()
 
 
 def test_clients_that_outnumber_the_keys_and_the_queue_all_get_right_answers():
@@ -212,7 +212,7 @@ def self_signed(path):
 def test_the_commands_over_tls_with_a_token_and_a_clean_stop(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HECOMPILE_TOKEN", "sesame")
-    deployed.program().half.save("server.hec")
+    deployed.program().server_program.save("server.hec")
     self_signed(tmp_path / "tls.pem")
     np.save("x.npy", rows(2))
     line = "serve server.hec --port 0 --certificate tls.pem --private-key tls.key"

@@ -1,5 +1,7 @@
 """Upgrades for the records of `schema/contract.py`."""
 
-from hecompile.runtime.formats.migrations import Upgrades
+from hecompile.runtime.formats.migrations import Upgrades, adding
 
-UPGRADES: Upgrades = {}
+_AS_DECRYPTED = {"is": "Decoding", "codings": {}, "alarms": [], "values_per_key": None}
+
+UPGRADES: Upgrades = {2: {"Contract": adding(decoding=_AS_DECRYPTED)}}

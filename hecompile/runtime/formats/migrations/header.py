@@ -1,5 +1,5 @@
 """Upgrades for the records of `schema/header.py`."""
 
-from hecompile.runtime.formats.migrations import Upgrades
+from hecompile.runtime.formats.migrations import Upgrades, adding
 
-UPGRADES: Upgrades = {}
+UPGRADES: Upgrades = {2: {"Header": adding(notes=0, parameters="", circuit="")}}

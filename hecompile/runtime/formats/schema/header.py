@@ -1,10 +1,10 @@
 """How files hold the header of every file."""
 
-from hecompile.runtime.formats import key_and_ciphertext_files
+from hecompile.runtime.formats import stored_file
 from hecompile.runtime.formats.schema import Record, stores
 
 
-@stores(key_and_ciphertext_files.Header)
+@stores(stored_file.Header)
 class Header(Record):
     kind: str
     program: str
@@ -12,3 +12,6 @@ class Header(Record):
     rows: int
     rows_per_chunk: int
     inputs: tuple[str, ...]
+    notes: int
+    parameters: str
+    circuit: str
