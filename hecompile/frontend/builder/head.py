@@ -1,6 +1,6 @@
 """Asks the client for what is cheap in the clear and dear under encryption."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,10 @@ from hecompile.frontend.builder.elements import elements_of
 from hecompile.frontend.builder.formula import Formula
 from hecompile.frontend.builder.limits import Unsupported, check_size
 from hecompile.frontend.builder.tensor import Tensor
-from hecompile.runtime.interface.head import Copy, HeadStep, Missing, OneHot
+from hecompile.frontend.builder.text import Cells
+from hecompile.runtime.interface.head import Category, Copy, HeadStep, Missing, OneHot
+from hecompile.runtime.interface.steps import ModelInput
+from hecompile.runtime.interface.vocabulary import Vocabulary
 
 
 def is_input(x: Tensor) -> bool:
@@ -25,8 +28,10 @@ def is_input(x: Tensor) -> bool:
     return sum(copied) == x.size
 
 
-def one_hot(x: Tensor, values: NDArray[Any], strict: bool) -> Tensor:
+def one_hot(x: Tensor | Cells, values: NDArray[Any], strict: bool) -> Tensor:
     """`x[..., None] == values`."""
+    if isinstance(x, Cells):
+        return x.one_hot(values.tolist(), strict)
     check_size((*x.shape, len(values)))
     numbers = np.asarray(values, np.float64)
     cast = x.dtype.name if x.dtype == np.float32 else "float64"
@@ -54,6 +59,30 @@ def missing(x: Tensor) -> Tensor:
         return Missing(name, source, columns)
 
     return _encoded(x, "missing", 1, step)[..., 0]
+
+
+def described(spec: ModelInput, head: Sequence[HeadStep]) -> ModelInput:
+    """A model input, with what the client's steps say about the values that it takes."""
+    steps = [step for step in head if step.source == spec.name]
+    has_gaps = any(isinstance(step, Missing) for step in steps)
+    spec = replace(spec, missing=has_gaps, is_used=bool(steps) or not head)
+    if spec.is_text:
+        return replace(spec, vocabularies=_vocabularies(spec, steps))
+    tables = [step for step in steps if isinstance(step, OneHot) and step.strict]
+    if not tables or len(np.unique(np.concatenate([s.columns for s in tables]))) < spec.size:
+        return spec
+    low, high = min(s.values.min() for s in tables), max(s.values.max() for s in tables)
+    return replace(spec, tokens=(int(low), int(high)))
+
+
+def _vocabularies(spec: ModelInput, steps: Sequence[HeadStep]) -> tuple[Vocabulary, ...]:
+    merged = [Vocabulary()] * spec.size
+    for step in steps:
+        if isinstance(step, Category):
+            for column in step.columns:
+                words = tuple(sorted({*merged[column].words, *step.vocabulary.words}))
+                merged[column] = Vocabulary(words, merged[column].gap or step.vocabulary.gap)
+    return tuple(merged)
 
 
 def _encoded(

@@ -40,12 +40,14 @@ class Cell:
     """The word that stands for a missing value, if the model has one."""
     stages: tuple[Normalize | Tokenize, ...] = ()
     """What has been done to it as a document."""
+    padding: str = ""
+    """The token with which a tokenizer fills up the shorter documents of a batch."""
 
     @property
     def is_tokenized(self) -> bool:
         return any(isinstance(stage, Tokenize) for stage in self.stages)
 
-    def at(self, word: str) -> Any:
+    def at(self, word: Any) -> Any:
         return self.table.get(word, word if self.default is _ITSELF else self.default)
 
     def mapped(self, function: Callable[[Any], Any]) -> "Cell":
@@ -76,12 +78,12 @@ def chosen(condition: Cell, yes: Any, no: Any) -> Cell:
     if len({(cell.source, cell.column, cell.stages) for cell in cells}) > 1:
         raise Unsupported("chooses one column's text by another column")
 
-    def choose(value: Callable[[Cell], Any]) -> Any:
-        branch = yes if value(condition) else no
-        return value(branch) if isinstance(branch, Cell) else branch
+    def choose(word: Any) -> Any:
+        branch = yes if condition.at(word) else no
+        return branch.at(word) if isinstance(branch, Cell) else branch
 
-    table = {word: choose(lambda x, word=word: x.at(word)) for c in cells for word in c.table}  # type: ignore[misc]
-    return replace(condition, table=table, default=choose(lambda cell: cell.default))
+    table = {word: choose(word) for cell in cells for word in cell.table}
+    return replace(condition, table=table, default=choose(_ITSELF))
 
 
 @dataclass(frozen=True, eq=False)

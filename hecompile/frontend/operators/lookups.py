@@ -10,19 +10,20 @@ from hecompile.frontend.builder.head import one_hot
 from hecompile.frontend.builder.limits import Unsupported
 from hecompile.frontend.builder.pointwise import add, apply, multiply
 from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, move
+from hecompile.frontend.builder.text import Cells
 from hecompile.frontend.operators.registry import ML, Call, operator
 
 _LABELS = "A lookup by the client, on the model's final label"
 
 
-def _take(data: Value, indices: Value, axis: int) -> Value:
+def _take(data: Value, indices: Value | Cells, axis: int) -> Value:
     axis %= data.ndim
-    if not isinstance(indices, Tensor):
+    if isinstance(indices, np.ndarray):
         return move(lambda ids: [np.take(ids, indices, axis)], data)[0]
     if isinstance(data, Tensor):
         raise Unsupported("needs either its data or its indices to be constant")
     keys = np.arange(data.shape[axis])
-    if _is_result(indices) and data.ndim == 1 and _are_labels(data):
+    if isinstance(indices, Tensor) and _is_result(indices) and data.ndim == 1 and _are_labels(data):
         return look_up(indices, keys, data, data[0])
     table = np.moveaxis(data, axis, -1)
     rows = dense(one_hot(indices, keys, strict=True), table.reshape(-1, len(keys)))
@@ -31,7 +32,10 @@ def _take(data: Value, indices: Value, axis: int) -> Value:
     return rows.reshape((*indices.shape, *table.shape[:-1])).transpose(order).astype(data.dtype)
 
 
-def _whole(x: Tensor) -> Tensor:
+def _whole(x: Value | Cells) -> Tensor | Cells:
+    if isinstance(x, Cells):
+        return x.changed(lambda cell: cell.mapped(np.trunc), x.dtype)
+    x = encrypted(x)
     return encrypted(apply("Trunc", x)) if x.dtype.kind == "f" else x
 
 
@@ -61,7 +65,7 @@ def extract_features(call: Call) -> Value:
 def one_hot_axis(call: Call) -> Value:
     depth, (off, on) = int(call.constant(1).item()), call.constant(2)
     call.check_output_sizes()
-    flags = one_hot(_whole(call.tensor()), np.arange(depth), strict=True)
+    flags = one_hot(_whole(call.inputs[0]), np.arange(depth), strict=True)
     order = list(range(flags.ndim - 1))
     order.insert(call.get("axis") % flags.ndim, flags.ndim - 1)
     return (
@@ -71,9 +75,12 @@ def one_hot_axis(call: Call) -> Value:
 
 @operator("OneHotEncoder", "Flags that the client computes from an input", ML)
 def one_hot_categories(call: Call) -> Value:
-    if not (categories := call.get("cats_int64s")):
-        raise Unsupported("has categories that are text; number them before the model")
-    return one_hot(_whole(call.tensor()), np.array(categories), strict=not call.get("zeros"))
+    x, strict = call.inputs[0], not call.get("zeros")
+    if numbers := call.get("cats_int64s"):
+        return one_hot(_whole(x), np.array(numbers), strict)
+    if not isinstance(x, Cells):
+        raise Unsupported("has categories that are text, but does not read a text input")
+    return x.one_hot(call.get("cats_strings"), strict)
 
 
 def _mapped(x: Tensor, keys: NDArray[Any], labels: NDArray[Any], default: Any) -> Value:
@@ -85,11 +92,19 @@ def _mapped(x: Tensor, keys: NDArray[Any], labels: NDArray[Any], default: Any) -
     return dense(flags, labels[None] - default, float(default))[..., 0].astype(labels.dtype)
 
 
-@operator("LabelEncoder", f"{_LABELS}, or on an input", ML)
+@operator("CategoryMapper LabelEncoder", f"{_LABELS}, or on an input", ML)
 def encode_labels(call: Call) -> Value:
     x = call.tensor()
-    if (classes := call.get("classes_strings")) is not None:
-        return _between_text_and_numbers(call, np.array(classes), np.arange(len(classes)))
+    return _mapped(x, *label_table(call, x.dtype))
+
+
+def label_table(call: Call, dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[Any], Any]:
+    """The keys, labels and default of a LabelEncoder or a CategoryMapper that reads `dtype`."""
+    if texts := call.get("classes_strings") or call.get("cats_strings"):
+        words, numbers = np.array(texts, object), call.get("cats_int64s", range(len(texts)))
+        if dtype.kind == "O":
+            return words, np.array(numbers), call.get("default_int64")
+        return np.array(numbers), words, call.get("default_string")
     kinds = {"int64s": np.int64, "floats": np.float32, "strings": object, "tensor": None}
     (keys,), ((kind, labels),) = (
         [np.array(v, kinds[k]) for k in kinds if (v := call.get(f"keys_{k}")) is not None],
@@ -98,16 +113,11 @@ def encode_labels(call: Call) -> Value:
     default = call.get(f"default_{kind.removesuffix('s')}")
     if default is None:
         default = {"O": "_Unused", "f": 0.0}.get(labels.dtype.kind, -1)
-    return _mapped(x, keys, labels, np.ravel(default)[0])
+    return keys, labels, np.ravel(default).tolist()[0]
 
 
-@operator("CategoryMapper", _LABELS, ML)
-def map_categories(call: Call) -> Value:
-    texts, numbers = np.array(call.get("cats_strings")), np.array(call.get("cats_int64s"))
-    return _between_text_and_numbers(call, texts, numbers)
-
-
-def _between_text_and_numbers(call: Call, texts: NDArray[Any], numbers: NDArray[Any]) -> Value:
-    if (x := call.tensor()).dtype.kind == "O":
-        return look_up(x, texts, numbers, call.get("default_int64"))
-    return look_up(x, numbers, texts, call.get("default_string"))
+def imputation(call: Call) -> tuple[float, list[float]]:
+    """The value that an Imputer replaces, and its replacement for each column or for all."""
+    if fillers := call.get("imputed_value_floats"):
+        return call.get("replaced_value_float"), fillers
+    return call.get("replaced_value_int64"), call.get("imputed_value_int64s")
