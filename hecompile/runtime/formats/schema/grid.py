@@ -13,3 +13,15 @@ class Compare(Record):
     step: Array
     base: int
     digits: int
+
+
+@stores(grid.RankDigits)
+class RankDigits(Record):
+    name: str
+    source: str
+    columns: Array
+    places: tuple[int, ...]
+    dtype: str
+
+
+GridStep = Compare | RankDigits
