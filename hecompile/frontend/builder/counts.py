@@ -24,7 +24,7 @@ class Counts:
     rows: Indices
     """The row of the batch that each vector of counts belongs to."""
     weights: Floats
-    offset: float = 0
+    offset: float = 0.0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -39,7 +39,7 @@ class Counts:
         return bool((self.weights == 1).all())
 
     def scaled(self, scaling: str) -> "Counts":
-        return replace(self, step=replace(self.step, scaling=scaling), offset=0)
+        return replace(self, step=replace(self.step, scaling=scaling), offset=0.0)
 
     def numbers(self) -> Value:
         """The same values in the circuit."""
