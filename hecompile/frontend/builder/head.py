@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hecompile.common.arrays import Indices
+from hecompile.common.arrays import Floats, Indices
 from hecompile.frontend.builder.elements import elements_of
 from hecompile.frontend.builder.formula import Formula
 from hecompile.frontend.builder.limits import Unsupported, check_size
@@ -34,6 +34,18 @@ def one_hot(x: Tensor | Cells, values: NDArray[Any], strict: bool) -> Tensor:
         return x.one_hot(values.tolist(), strict)
     check_size((*x.shape, len(values)))
     numbers = np.asarray(values, np.float64)
+    x, cast = _as_given(x, numbers, strict)
+    step = partial(OneHot, values=numbers, strict=strict, cast=cast)
+    return _encoded(x, "one_hot", len(values), step)
+
+
+def reads_input(x: Tensor | Cells, values: NDArray[Any], strict: bool) -> bool:
+    """Whether the client can compute `one_hot` with these arguments."""
+    return isinstance(x, Cells) or is_input(_as_given(x, np.asarray(values, np.float64), strict)[0])
+
+
+def _as_given(x: Tensor, numbers: Floats, strict: bool) -> tuple[Tensor, str]:
+    """`x` before any step that leaves `numbers` alone, and the type in which it is compared."""
     cast = x.dtype.name if x.dtype == np.float32 else "float64"
     # Keras casts its ids from floats and wraps negative ones, which leaves the known ids alone.
     if x.term and x.term.parent:
@@ -44,8 +56,7 @@ def one_hot(x: Tensor | Cells, values: NDArray[Any], strict: bool) -> Tensor:
         ).all():
             x = replace(x, term=x.term.parent, clear=None)
             cast = "int64" if "Trunc" in labels else "float64"
-    step = partial(OneHot, values=numbers, strict=strict, cast=cast)
-    return _encoded(x, "one_hot", len(values), step)
+    return x, cast
 
 
 def missing(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from hecompile.common.arrays import Bounds, Floats, Indices
 from hecompile.errors import InputError
 from hecompile.runtime.interface.documents import TokenCounts
 from hecompile.runtime.interface.flags import flag_bounds, flat_flags
-from hecompile.runtime.interface.grid import Compare
+from hecompile.runtime.interface.grid import GridStep
 from hecompile.runtime.interface.vocabulary import Vocabulary
 
 
@@ -130,4 +130,4 @@ class Missing:
 Exclusive = OneHot | Category
 """Steps whose flags are laid out `[len(columns), width]`, with at most one set for a column."""
 
-HeadStep = Copy | Exclusive | Missing | TokenCounts | Compare
+HeadStep = Copy | Exclusive | Missing | TokenCounts | GridStep

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from hecompile.runtime.formats.schema import Array, Record, stores
-from hecompile.runtime.formats.schema.grid import Compare
+from hecompile.runtime.formats.schema.grid import GridStep
 from hecompile.runtime.formats.schema.tail import Apply, Blockwise, Lookup, Select
 from hecompile.runtime.interface import documents, head, rows, steps, vocabulary
 
@@ -104,7 +104,7 @@ class ModelOutput(Record):
 @stores(steps.Interface)
 class Interface(Record):
     inputs: tuple[ModelInput, ...]
-    head: tuple[Copy | OneHot | Category | Missing | TokenCounts | Compare, ...]
+    head: tuple[Copy | OneHot | Category | Missing | TokenCounts | GridStep, ...]
     tail: tuple[Select | Apply | Blockwise | Lookup, ...]
     outputs: tuple[ModelOutput, ...]
     texts: tuple[str, ...]
