@@ -1,20 +1,35 @@
-"""A finished job's report."""
+"""A finished job's report, and the notes that go with it."""
 
 from collections.abc import Iterator
 from math import ceil
 
 from hecompile.analysis.accuracy import Accuracy
+from hecompile.backends.target import Figures
 from hecompile.compiler.input_ranges import is_only_compared
 from hecompile.compiler.job import Job, Result
 from hecompile.compiler.sample import HELD_OUT_SHARE
+from hecompile.frontend import Imported
 from hecompile.ir.graph import Input
-from hecompile.report.names import kind
+from hecompile.report.names import duration, kind
+from hecompile.report.page import page
+from hecompile.runtime.program import Program
 from hecompile.runtime.report import LayerReport, Report
 
 _FEWEST_ROWS = 100
+_MOST_NAMED = 10
 _THIN_MARGIN = 1.1
 _RULE_OF_THREE = 3
 """If no prediction in n rows changed, fewer than 3 / n will, with 95% confidence."""
+
+
+def with_report(program: Program, job: Job, model: Imported, backend_reason: str) -> Program:
+    """The finished job's program, with its report and the report's page."""
+    assert job.result
+    server = program.server_program.with_report(describe(job, job.result, backend_reason))
+    operators = {layer.name: layer.operator for layer in model.layers}
+    clauses = job.result.accuracy.clauses
+    html = page(server.report, model.graph, operators, job.graph, job.fits, clauses)
+    return Program(server, html)
 
 
 def describe(job: Job, result: Result, backend_reason: str) -> Report:
@@ -40,10 +55,14 @@ def describe(job: Job, result: Result, backend_reason: str) -> Report:
         security_bits=options.security,
         batch_size=options.batch_size,
         task=job.judge.task,
+        raw_outputs=job.judge.meaning.unknown,
         tolerance=options.tolerance,
         disagreement=accuracy.disagreement,
         changed_predictions=accuracy.changed,
         relative_error=accuracy.error,
+        clauses=tuple(accuracy.worst_by_kind()),
+        is_proven=result.is_proven,
+        values_per_key=result.values_per_key,
         measured_rows=accuracy.rows,
         calibrated=job.sample.calibrated,
         request_bytes=figures.request_bytes,
@@ -60,11 +79,11 @@ def describe(job: Job, result: Result, backend_reason: str) -> Report:
         model_layers=tuple(layer.operator for layer in job.imported.layers),
         layers=layers,
         passes=job.passes,
-        notes=tuple(_notes(job, accuracy)),
+        notes=(*_accuracy_notes(job, accuracy), *_cost_notes(job, figures)),
     )
 
 
-def _notes(job: Job, accuracy: Accuracy) -> Iterator[str]:
+def _accuracy_notes(job: Job, accuracy: Accuracy) -> Iterator[str]:
     sample, interface, tolerance = job.sample, job.imported.interface, job.options.tolerance
     if not sample.calibrated:
         is_bounded = (s.tokens or is_only_compared(interface, s) for s in interface.inputs)
@@ -72,6 +91,13 @@ def _notes(job: Job, accuracy: Accuracy) -> Iterator[str]:
             yield "Inputs are taken to lie in [-1, 1]. Pass --input-range if they do not."
         yield "Accuracy was measured on made-up rows. Pass --calibration to use real ones."
         return
+    if absent := job.judge.promise().absent_classes:
+        named = ", ".join(absent[:_MOST_NAMED]) + ", ..." * (len(absent) > _MOST_NAMED)
+        what, it = ("class", "it") if len(absent) == 1 else ("classes", "them")
+        yield (
+            f"The model predicts {what} {named} for none of the held-out calibration rows, so the "
+            f"promise was not measured for {it}. Add calibration rows that the model puts there."
+        )
     needed = ceil(_RULE_OF_THREE / tolerance) if accuracy.changed is not None else _FEWEST_ROWS
     if sample.held_out < needed:
         yield (
@@ -81,3 +107,19 @@ def _notes(job: Job, accuracy: Accuracy) -> Iterator[str]:
         )
     elif accuracy.excess > _THIN_MARGIN:
         yield f"The margin is thin: the program has {accuracy}."
+
+
+def _cost_notes(job: Job, figures: Figures) -> Iterator[str]:
+    if job.judge.task == "both" and job.judge.meaning.unknown:
+        yield (
+            "The model does not say whether its outputs are class scores or quantities, so they "
+            "are held to both promises. Naming the task gives a cheaper program: pass --task "
+            "classification or --task regression."
+        )
+    if figures.larger_batch:
+        rows, seconds = figures.larger_batch
+        gain = figures.estimated_seconds / job.options.batch_size / (seconds / rows)
+        yield (
+            f"With --batch-size {rows} a row would be about {float(f'{gain:.2g}'):,.0f} times "
+            f"cheaper: an estimated {duration(seconds)} for {rows:,} rows."
+        )

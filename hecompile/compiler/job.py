@@ -5,12 +5,15 @@ from typing import Any, Self
 
 from hecompile.analysis.accuracy import Accuracy, Judge
 from hecompile.backends.target import Lowered
+from hecompile.compiler.exactness import larger_tolerance, require_exact
 from hecompile.compiler.options import Options
 from hecompile.compiler.sample import Sample
 from hecompile.errors import AccuracyError
 from hecompile.frontend import Imported
 from hecompile.ir.graph import Graph
+from hecompile.ir.rewrite import take
 from hecompile.passes.approximate.replace import Fit
+from hecompile.runtime.interface.grid import Compare
 from hecompile.runtime.report import PassReport
 
 
@@ -21,6 +24,8 @@ class Result:
     """Of the circuit's simulator."""
     is_proven: bool = False
     """Whether no accepted row can diverge."""
+    values_per_key: int | None = None
+    """How many decrypted values may reach the server's owner before keys are renewed."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,11 @@ class Job:
         cls, imported: Imported, sample: Sample, options: Options, model: Imported | None = None
     ) -> Self:
         """`model` has the exact graph, if that of `imported` already strays from it."""
-        judge = sample.judge(imported, options, model)
+        judge = sample.judge(imported, options)
+        exact = judge if model is None else sample.judge(model, options)
+        if model or not any(isinstance(step, Compare) for step in imported.interface.head):
+            require_exact(exact, model or imported, take(sample.rows, slice(sample.held_out)))
+        judge = judge if model is None else replace(judge, model=exact.model)
         return cls(imported, sample, options, judge, imported.graph)
 
     def after(self, name: str, change: str, **fields: Any) -> Self:
@@ -52,6 +61,4 @@ class Job:
         return AccuracyError("\n".join([*lines, *(f"  {remedy}" for remedy in remedies)]))
 
     def larger_tolerance(self, accuracy: Accuracy) -> list[str]:
-        """The advice to accept this accuracy, if any tolerance would."""
-        enough = 1.1 * accuracy.excess * self.options.tolerance
-        return [f"--tolerance {enough:.2g}"] if enough < 0.5 and not accuracy.diverged else []
+        return larger_tolerance(accuracy, self.options.tolerance)

@@ -4,54 +4,61 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from rich.filesize import decimal
 
 from hecompile.analysis.accuracy import Judge
-from hecompile.analysis.accuracy.meaning import Answers, read_meaning
 from hecompile.analysis.accuracy.promise import attention_mask
-from hecompile.common.arrays import Arrays, Bounds, Values
+from hecompile.common.arrays import Arrays, Bounds, Floats, Values
+from hecompile.common.resources import total_memory
 from hecompile.compiler.calibration import Calibration, check_calibration, read_calibration
 from hecompile.compiler.input_ranges import accepted_range
 from hecompile.compiler.made_up import made_up_rows
 from hecompile.compiler.options import Options
+from hecompile.compiler.strata import draw, rarity
+from hecompile.errors import ResourceError
 from hecompile.frontend import Imported
 from hecompile.ir.graph import Graph
-from hecompile.ir.interpreter import evaluate
 from hecompile.ir.rewrite import elements, take
 from hecompile.runtime.interface.rows import Range, count
+from hecompile.runtime.interface.tail import Apply, Blockwise
 
 _ELEMENTS, _INPUT_ELEMENTS = 1 << 29, 1 << 25
 _FEWEST_ROWS, _MOST_ROWS = 256, 8192
+_BYTES_PER_ELEMENT, _FEWEST_ROWS_IN_MEMORY = 96, 8
+"""The compiler holds about a dozen copies of its rows, in float64."""
+_SURVEYED = 16
+"""The sample is drawn from at most this many times as many rows."""
 _MADE_UP_ROWS = 2048
 HELD_OUT_SHARE = 0.4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sample:
     rows: Arrays
-    """Rows of the model's inputs, shuffled."""
+    """Rows of the model's inputs: the held-out ones and then the others, each shuffled."""
     calibrated: bool
     ranges: Mapping[str, Range]
     """What the client will let through."""
+    weights: Floats | None = None
+    """How many of the user's rows each one stands for. Rare kinds are drawn more often."""
+    expected: Arrays | None = None
+    """onnxruntime's outputs for the held-out rows, if they are known already."""
 
     @property
     def held_out(self) -> int:
         """No fit sees this many of the first rows."""
-        return max(1, round(HELD_OUT_SHARE * count(self.rows)))
+        return _held_out(count(self.rows))
 
     def for_fitting(self, imported: Imported) -> Values:
         return imported.interface.encode(take(self.rows, slice(self.held_out, None)))
 
-    def judge(self, imported: Imported, options: Options, model: Imported | None = None) -> Judge:
-        """`model` has the exact graph, if that of `imported` already strays from it."""
+    def judge(self, imported: Imported, options: Options) -> Judge:
         interface, chosen = imported.interface, take(self.rows, slice(self.held_out))
-        task = options.task or declared_task(imported)
-        inputs, expected = interface.encode(chosen), imported.reference(chosen)
+        task = options.task or _declared_task(imported)
+        inputs, expected = interface.encode(chosen), self.expected or imported.reference(chosen)
         judge = Judge.of(imported.graph, interface, inputs, options.tolerance, task, expected)
-        if model is not None:
-            exact = evaluate(model.graph, model.interface.encode(chosen))
-            scores = read_meaning(model.interface, exact, task).read(exact).scores
-            judge = replace(judge, model=Answers(expected, scores))
-        return replace(judge, mask=attention_mask(chosen))
+        weights = judge.weights if self.weights is None else self.weights[: self.held_out]
+        return replace(judge, weights=weights / weights.mean(), mask=attention_mask(chosen))
 
     def bounds(self, imported: Imported) -> dict[str, Bounds]:
         """The accepted range of each of the graph's inputs."""
@@ -62,38 +69,64 @@ class Sample:
         return imported.interface.bounds(ranges)
 
 
-def declared_task(imported: Imported) -> str | None:
-    """A regressor of ai.onnx.ml says what it is. A classifier does so by its last steps."""
-    ends = [layer.operator for layer in imported.layers]
-    is_regressor = any(operator.endswith("Regressor") for operator in ends)
-    has_decision = any(layer.on_client for layer in imported.layers if "Regr" not in layer.operator)
-    return "regression" if is_regressor and not has_decision else None
+def _held_out(rows: int) -> int:
+    return max(1, round(HELD_OUT_SHARE * rows))
+
+
+def _declared_task(imported: Imported) -> str | None:
+    """A regressor of ai.onnx.ml says what it is, unless the client has steps to take after it."""
+    regressors = [layer for layer in imported.layers if layer.operator.endswith("Regressor")]
+    has_more = any(isinstance(step, Apply | Blockwise) for step in imported.interface.tail)
+    return "regression" if regressors and not has_more else None
 
 
 def draw_sample(imported: Imported, calibration: Calibration | None, options: Options) -> Sample:
-    interface = imported.interface
+    interface, affordable = (
+        imported.interface,
+        _affordable_rows(imported.graph, options.memory_bytes),
+    )
     given = None if calibration is None else read_calibration(calibration, imported)
     ranges = {
         spec.name: accepted_range(interface, spec, options.input_range, given)
         for spec in interface.inputs
     }
     if not given:
-        return made_up_sample(imported, ranges)
+        return made_up_sample(imported, ranges, options.memory_bytes)
     check_calibration(given, imported, ranges)
-    chosen = np.random.default_rng(0).permutation(count(given))[: _affordable_rows(imported.graph)]
-    return Sample(take(given, chosen), True, ranges)
+
+    wanted, rng = min(count(given), affordable), np.random.default_rng(0)
+    surveyed = np.sort(rng.permutation(count(given))[: _SURVEYED * wanted])
+    step = max(1, _INPUT_ELEMENTS // _SURVEYED // sum(spec.size for spec in interface.inputs))
+    blocks = np.split(surveyed, range(step, len(surveyed), step))
+    parts = [imported.reference(take(given, block)) for block in blocks]
+    outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    chosen, weights = draw(rarity(outputs), wanted, _held_out(wanted))
+    expected = take(outputs, chosen[: _held_out(wanted)])
+    return Sample(take(given, surveyed[chosen]), True, ranges, weights, expected)
 
 
-def made_up_sample(imported: Imported, ranges: Mapping[str, Range]) -> Sample:
+def made_up_sample(
+    imported: Imported, ranges: Mapping[str, Range], memory_bytes: int | None = None
+) -> Sample:
     interface, rng = imported.interface, np.random.default_rng(0)
-    wanted = min(_affordable_rows(imported.graph), _MADE_UP_ROWS)
+    wanted = min(_affordable_rows(imported.graph, memory_bytes), _MADE_UP_ROWS)
     rows = {
         s.name: made_up_rows(interface, s, ranges[s.name], wanted, rng) for s in interface.inputs
     }
     return Sample(rows, False, ranges)
 
 
-def _affordable_rows(graph: Graph) -> int:
-    width = sum(graph.nodes[name].size for name in graph.inputs)
+def _affordable_rows(graph: Graph, memory_bytes: int | None) -> int:
+    """As many rows as are worth their time, and fit in memory."""
+    ends = (*graph.inputs, *graph.outputs.values())
+    width = sum(graph.nodes[name].size for name in ends)
+    allowed = memory_bytes or total_memory()
+    if (fitting := allowed // (_BYTES_PER_ELEMENT * width)) < _FEWEST_ROWS_IN_MEMORY:
+        raise ResourceError(
+            f"a row has {width:,} inputs and outputs, so measuring a program on even "
+            f"{_FEWEST_ROWS_IN_MEMORY} rows takes "
+            f"{decimal(_FEWEST_ROWS_IN_MEMORY * _BYTES_PER_ELEMENT * width)}, and only "
+            f"{decimal(allowed)} may be used; raise --memory, or make the model's input smaller"
+        )
     rows = min(_ELEMENTS // elements(graph), _INPUT_ELEMENTS // width, _MOST_ROWS)
-    return max(rows, _FEWEST_ROWS)
+    return min(max(rows, _FEWEST_ROWS), fitting)

@@ -8,6 +8,16 @@ from rich.filesize import decimal
 from hecompile.ir.graph import Function, Multiply, Node, Polynomial
 from hecompile.runtime.report import Report
 
+CLAUSE_TITLES = {
+    "predictions": "Predictions",
+    "best": "Best k",
+    "class": "Worst class",
+    "threshold": "Worst threshold",
+    "scores": "Worst scores",
+    "column": "Worst column",
+    "row": "Worst row",
+    "unanswered": "Unanswered",
+}
 _MOST_NAMED = 12
 
 
@@ -43,27 +53,50 @@ def facts(report: Report) -> dict[str, str]:
     if report.ring_degree:
         parameters = f"ring degree {report.ring_degree:,}, modulus of {report.modulus_bits} bits"
         parameters += f", {report.bootstraps} bootstraps" if report.bootstraps else ""
+    security = f"{report.security_bits} bits"
+    if report.values_per_key is not None:
+        security += (
+            f"; renew the keys before the server's owner has seen {report.values_per_key:,} "
+            "decrypted values"
+        )
+    task = "both classification and regression" if report.task == "both" else report.task
     rows = f"{report.measured_rows:,} {'held-out' if report.calibrated else 'made-up'} rows"
     batch = f"{report.batch_size:,} {'row' if report.batch_size == 1 else 'rows'}"
-    changed = report.changed_predictions
     return {
         "Layers before": _layers(report.model_layers),
         "Layers after": _layers(layer.kind for layer in report.layers),
         "Back end": f"{report.backend.upper()}: {report.backend_reason}",
         "Depth": str(report.depth),
         "Parameters": parameters,
-        "Security": f"{report.security_bits} bits",
+        "Security": security,
         "Sizes": (
             f"request {decimal(report.request_bytes)}, response {decimal(report.response_bytes)}, "
-            f"evaluation key {decimal(report.evaluation_key_bytes)}"
+            f"evaluation key {decimal(report.evaluation_key_bytes)}, "
+            f"server.hec {decimal(report.server_bytes)}"
         ),
         "Estimate": (
             f"{duration(report.estimated_seconds)} for {batch} on one thread, "
             f"in {decimal(report.estimated_memory_bytes)}"
         ),
-        "Task": f"{report.task}, tolerance {report.tolerance:g}",
-        "Measured error": (
-            ("" if changed is None else f"{changed:.2%} of predictions changed, ")
-            + f"relative RMS error {report.relative_error:.2g} (simulated, {rows})"
-        ),
+        "Unusual rows": _proof(report),
+        "Task": f"{task}, tolerance {report.tolerance:g}",
+        "Measured error": f"simulated, on {rows}",
     }
+
+
+def clause_lines(report: Report) -> dict[str, str]:
+    """A line for the worst figure of each kind."""
+    worst = {clause.kind: str(clause) for clause in report.clauses}
+    return {title: worst[kind] for kind, title in CLAUSE_TITLES.items() if kind in worst}
+
+
+def _proof(report: Report) -> str:
+    if report.is_proven:
+        return "proven: no row in the accepted range can overflow, or cost another its answer"
+    text = "not proven: a row unlike the calibration rows may be flagged, and get no answer"
+    if report.batch_size > 1 and report.backend == "ckks":
+        text += (
+            ". It may void the rows encrypted with it, which are then flagged too; predict "
+            "finds it and answers the rest, and query does so with --isolate"
+        )
+    return text

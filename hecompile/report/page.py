@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hecompile.analysis.accuracy import SCORE_SLACK
+from hecompile.analysis.accuracy.clauses import Clause
 from hecompile.common.text import printable
 from hecompile.ir.graph import Graph, Node
 from hecompile.passes.approximate.replace import Fit
-from hecompile.report import diagram, plot
-from hecompile.report.names import duration, facts, kind
+from hecompile.report import diagram, plot, scatter
+from hecompile.report.names import CLAUSE_TITLES, duration, facts, kind
 from hecompile.runtime.report import LayerReport, Report
 
 _MOST_ROWS = 120
@@ -18,7 +18,12 @@ _MOST_PLOTS = 96
 
 
 def page(
-    report: Report, before: Graph, operators: Mapping[str, str], after: Graph, fits: Sequence[Fit]
+    report: Report,
+    before: Graph,
+    operators: Mapping[str, str],
+    after: Graph,
+    fits: Sequence[Fit],
+    clauses: Sequence[Clause] = (),
 ) -> str:
     """`operators` has the operator of each of the model's layers, by name."""
 
@@ -43,7 +48,8 @@ def page(
         facts=facts(report),
         before=diagram.diagram(before, operator, by_layer=True),
         after=diagram.diagram(after, kind, by_layer=False),
-        score_slack=SCORE_SLACK,
+        titles=CLAUSE_TITLES,
+        scatters=scatter.scatters(clauses),
         row=diagram.ROW,
         layers=layers[:_MOST_ROWS],
         other_layers=layers[_MOST_ROWS:],

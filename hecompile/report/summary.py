@@ -4,7 +4,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hecompile.common.text import printable
-from hecompile.report.names import facts
+from hecompile.report.names import clause_lines, facts
 from hecompile.runtime.report import Report
 
 
@@ -14,6 +14,8 @@ def summary(report: Report) -> Table:
     table.add_column()
     for label, value in facts(report).items():
         table.add_row(label, Text(printable(value)))
+    for label, value in clause_lines(report).items():
+        table.add_row(f"  {label}", Text(printable(value)))
     for note in report.notes:
-        table.add_row("Note", Text(note), style="yellow")
+        table.add_row("Note", Text(printable(note)), style="yellow")
     return table

@@ -1,7 +1,7 @@
 """What a compiled program says about itself. It holds no weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -28,7 +28,7 @@ WORDING = {
     "predictions": "{figure} of predictions changed",
     "class": "{figure} of class {subject} gained or lost",
     "best": "{figure} of the best k changed",
-    "threshold": "{figure} of the {subject} of scores lost at their threshold",
+    "threshold": "{figure} of {subject} lost at their threshold",
     "scores": "an RMS error of {figure} of the standard deviation in the scores{of_class}",
     "column": "an RMS error of {figure} of the standard deviation in {column}",
     "row": "one row off by {figure} of the standard deviation in {column}",
@@ -52,6 +52,8 @@ class ClauseReport:
     """What the figure is at least, on all rows of this kind, with 99% confidence."""
     forecast: float
     """What the figure may come to on other rows."""
+    support: int
+    """How many rows or predictions the figure rests on."""
 
     @property
     def is_broken(self) -> bool:
@@ -68,6 +70,28 @@ class ClauseReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Check:
+    """A program held to its promise on the user's rows."""
+
+    rows: int
+    unanswered_rows: tuple[int, ...]
+    """Those that are out of range or diverged, counted from 0. Other clauses leave them out."""
+    task: str
+    tolerance: float
+    simulated: bool
+    clauses: tuple[ClauseReport, ...]
+    """For every output: each class, each column and each threshold."""
+
+    @property
+    def broken(self) -> tuple[ClauseReport, ...]:
+        return tuple(clause for clause in self.clauses if clause.is_broken)
+
+    @property
+    def passes(self) -> bool:
+        return not self.broken
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """Sizes and times are for `batch_size` rows on one thread."""
 
@@ -78,18 +102,31 @@ class Report:
     batch_size: int
 
     task: str
+    """Either "classification", "regression", or "both" if the outputs are held to both promises."""
+    raw_outputs: tuple[str, ...] = ()
+    """The outputs whose meaning neither the model nor the user gave."""
+    fixed_inputs: Mapping[str, Any] = field(default_factory=dict)
+    """The values of the model's inputs that were compiled as constants."""
     tolerance: float
     disagreement: float
-    """The figure held to the tolerance: `changed_predictions`, or `relative_error`."""
+    """The figure held to the tolerance: `changed_predictions`, `relative_error`, or the larger."""
     changed_predictions: float | None
-    """The share of rows whose prediction differs from the model's. None for a regression."""
+    """The share of predictions that differ from the model's. None for a regression."""
     relative_error: float
-    """The RMS error of the scores, as a share of their RMS."""
+    """The RMS error of the worst column or class, as a share of its standard deviation."""
+    clauses: tuple[ClauseReport, ...] = ()
+    """Of each kind, the one nearest its limit. A program of format version 1 has none."""
+    is_proven: bool = False
+    """Whether no accepted row can diverge."""
+    values_per_key: int | None = None
+    """How many decrypted values may be shown to the server's owner before keys are renewed."""
     measured_rows: int
     """How many rows the figures above rest on. No fit has seen them."""
     calibrated: bool
     """Whether those rows are the user's, not made-up ones."""
 
+    server_bytes: int = 0
+    """The size of server.hec. The file does not store it: it is measured on loading."""
     request_bytes: int
     response_bytes: int
     evaluation_key_bytes: int

@@ -34,6 +34,8 @@ class Clause:
     """What it may come to on other rows. It grows about in proportion to the error."""
     support: Floats
     """How many predictions or rows each figure is a share of."""
+    pairs: Floats | None = None
+    """To plot, `[2, points]`: the model's values in the worst column, and the program's."""
 
     @property
     def evident(self) -> Floats:

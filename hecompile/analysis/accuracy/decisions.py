@@ -154,6 +154,7 @@ class Thresholds:
     """One score, `[rows, positions]`: the rows that pass any threshold still pass it.
 
     A score that several rows share may be off by `tie_noise` before they count as lost.
+    In `name`, `{share}` stands for the share of the rows that pass.
     """
 
     def __init__(
@@ -195,7 +196,8 @@ class Thresholds:
             forecast[at] = near.crossings(falls[near.members], 1) / near.above
         passing = ranking.cumulative[self._ranks]
         lower = share_lower_bound(events, squares, passing, 2 * len(passing))
-        names = [f"{self.name} {share:.1%}" for share in passing / ranking.cumulative[-1]]
+        shares = passing / ranking.cumulative[-1]
+        names = [self.name.replace("{share}", f"{share:.1%}") for share in shares]
         measured = events / passing
         yield Clause(
             "threshold", self.output, names, self.limit, measured, lower, forecast, passing

@@ -20,6 +20,8 @@ FAR = 8
 """A row has diverged if an output is this many times the largest of the model's, on any row."""
 
 _MOST_SEPARATE_COLUMNS = 32
+_NOISY_ROWS, _MOST_DRAWS = 2000, 8
+"""Few rows get several draws of noise, so that luck does not set the allowances."""
 _SEARCH_STEPS, _CLOSE_ENOUGH = 16, 1.1
 
 
@@ -95,12 +97,13 @@ class Judge:
         """
         exact, rng = self.exact, np.random.default_rng(0)
         alone = replace(self, model=self.meaning.read(exact))
-        noise = {key: rng.normal(size=values.shape) for key, values in exact.items()}
+        draws = min(-(-_NOISY_ROWS // count(exact)), _MOST_DRAWS)
+        noises = [{k: rng.normal(size=v.shape) for k, v in exact.items()} for _ in range(draws)]
 
         def fitted(sizes: Values) -> Values:
             def excess(gain: float) -> float:
-                added = {k: exact[k] + gain * size * noise[k] for k, size in sizes.items()}
-                return alone.measure({**exact, **added}).excess
+                added = ({k: exact[k] + gain * s * n[k] for k, s in sizes.items()} for n in noises)
+                return float(np.mean([alone.measure({**exact, **x}).excess for x in added]))
 
             gain = _largest_gain(excess, 1 / self.tolerance)
             return {key: gain * size for key, size in sizes.items()}

@@ -96,6 +96,7 @@ def report_of(clause: Clause, at: int) -> ClauseReport:
         limit=clause.limit,
         lower_bound=float(clause.lower_bound[at]),
         forecast=float(clause.excesses[at] * clause.limit),
+        support=round(float(clause.support[at])),
     )
 
 
@@ -132,7 +133,8 @@ class Promise:
     def clauses(self, program: Answers) -> tuple[Clause, ...]:
         return tuple(clause for measure in self._measures for clause in measure(program))
 
-    def _by_position(self, positions: int) -> Floats:
+    def by_position(self, positions: int) -> Floats:
+        """`[rows, positions]`: each prediction's weight, which is 0 where a mask hides it."""
         weights = self._weights[:, None] * np.ones(positions)
         is_masked = self._mask is not None and self._mask.shape[1] == positions > 1
         return weights * self._mask if is_masked else weights
@@ -141,24 +143,20 @@ class Promise:
         expected, spec = self.model.outputs[name], self._specs[name]
         rows, size = len(expected), prod(spec.shape)
         positions = spec.shape[0] if len(spec.shape) > 1 else 1
-        weights = np.repeat(self._by_position(positions), size // positions, axis=1)[:, None]
+        weights = np.repeat(self.by_position(positions), size // positions, axis=1)[:, None]
         precision = FLOAT32_NOISE
         if expected.dtype.kind == "f":
             precision = max(precision, float(np.finfo(expected.dtype).eps))
         names = spec.columns or [str(column) if size > 1 else "" for column in range(size)]
         flat = expected.reshape(rows, 1, size).astype(np.float64)
         columns = Columns(name, names, flat, weights, self.tolerance, precision)
-
-        def measure(program: Answers) -> Iterator[Clause]:
-            errors = columns.errors(program.outputs[name].reshape(flat.shape))
-            yield columns.rms_clause("column", errors)
-            yield columns.row_clause(errors, ROW_SLACK * self.tolerance)
-
-        return measure
+        return lambda program: columns.clauses(
+            "column", program.outputs[name].reshape(flat.shape), ROW_SLACK * self.tolerance
+        )
 
     def _labels(self, name: str) -> _Measure:
         expected = self.model.outputs[name].reshape(len(self._weights), -1)
-        weights = self._by_position(expected.shape[1])
+        weights = self.by_position(expected.shape[1])
         if name in self._ties and self._ties[name].shape == weights.shape:
             weights = weights * (1 - self._ties[name])
         labels = Labels(name, expected, weights, self.tolerance)
@@ -167,13 +165,11 @@ class Promise:
     def _decision(self, number: int) -> Iterator[_Measure]:
         decision, scores = self.meaning.decisions[number], self.model.scores[number]
         output, tolerance, width = decision.output, self.tolerance, scores.shape[2]
-        weights = self._by_position(scores.shape[1]) * np.isfinite(scores).all(axis=2)
+        weights = self.by_position(scores.shape[1]) * np.isfinite(scores).all(axis=2)
         scores, names = np.nan_to_num(scores, posinf=0, neginf=0), self._class_names(width)
         if decision.has_scores and output not in self.meaning.quantities:
             columns = Columns(output, names, scores, weights[..., None], SCORE_SLACK * tolerance)
-            yield lambda program: iter(
-                [columns.rms_clause("scores", columns.errors(program.scores[number]))]
-            )
+            yield lambda program: columns.clauses("scores", program.scores[number])
 
         def compete(
             labels: Sequence[str], view: Callable[[Floats], Floats], chosen: int = 1
@@ -189,8 +185,8 @@ class Promise:
             most = _CERTAIN_LOGIT if decision.is_logit else np.inf
             margins = np.clip(scores @ combination, -most, most)
             noise = SCORE_SLACK * tolerance * float(margins.std())
-            for side, sign in (("highest", 1), ("lowest", -1)):
-                subject = f"{name}{side}"
+            for side, sign in (("highest", 1.0), ("lowest", -1.0)):
+                subject = f"the {side} {{share}} of {name}scores"
                 ranked = Thresholds(output, subject, sign * margins, weights, tolerance, noise)
                 yield _along(ranked, number, sign * combination)
 

@@ -1,6 +1,7 @@
 """The clauses on errors as a share of a column's standard deviation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import special
@@ -12,6 +13,7 @@ FLOAT32_NOISE = 2.0**-20
 """The relative error that a model's own float32 sums may have: eight units in the last place."""
 
 _STANDARD_ERRORS = 1.645
+_MOST_PAIRS = 800
 _UNSEEN_ROW = 2
 """The worst of all later rows is taken to be this many times as far off as the worst one seen."""
 
@@ -43,35 +45,45 @@ class Columns:
         by_row = deviations / self.spread**2
         self._variance_shares = np.where(is_floored, self._weights.sum(axis=1), by_row)
 
-    def errors(self, found: Floats) -> Floats:
-        """In standard deviations."""
+    def clauses(self, kind: str, found: Floats, row_limit: float | None = None) -> Iterator[Clause]:
+        """On each column's RMS error and, with `row_limit`, on its largest error."""
         with np.errstate(all="ignore"):
             errors = np.where(self._counted, np.abs(found - self._expected), 0) / self.spread
-        return np.asarray(np.fmin(errors, 1e100))
-
-    def rms_clause(self, kind: str, errors: Floats) -> Clause:
+        errors = np.fmin(errors, 1e100)
         squares = (self._weights * errors**2).sum(axis=1)
         total = squares.sum(axis=0)
-        # The standard error of the figure's logarithm, by the delta method.
-        influence = squares / np.maximum(total, 1e-300) - self._variance_shares
-        noise, rms = np.sqrt((influence**2).sum(axis=0)) / 2, np.sqrt(total)
-        rows = len(errors)
-        quantile = special.stdtrit(max(rows - 1, 1), SIGNIFICANCE / len(rms))
-        lower = rms * np.exp(quantile * noise) * (rows > 2)
+        rms, noise = np.sqrt(total), self._log_error(squares / np.maximum(total, 1e-300))
         forecast = rms * np.exp(_STANDARD_ERRORS * noise)
-        support = np.full(len(rms), rows)
-        return Clause(kind, self.output, self.names, self.limit, rms, lower, forecast, support)
+        clause = self._clause(kind, self.limit, rms, noise, forecast)
+        yield replace(clause, pairs=self._pairs(found, errors, int(forecast.argmax())))
+        if row_limit:
+            # One bad row is certain, so the only doubt is in the standard deviation.
+            worst, noise = errors.max(axis=(0, 1)), self._log_error(self._weights.sum(axis=1))
+            yield self._clause("row", row_limit, worst, noise, _UNSEEN_ROW * worst)
 
-    def row_clause(self, errors: Floats, limit: float) -> Clause:
-        """One bad row is certain, so the only doubt is in the standard deviation."""
-        worst, rows = errors.max(axis=(0, 1)), len(errors)
-        influence = self._variance_shares - self._weights.sum(axis=1)
-        noise = np.sqrt((influence**2).sum(axis=0)) / 2
-        quantile = special.stdtrit(max(rows - 1, 1), SIGNIFICANCE / len(worst))
-        lower, support = worst * np.exp(quantile * noise) * (rows > 2), np.full(len(worst), rows)
-        return Clause(
-            "row", self.output, self.names, limit, worst, lower, _UNSEEN_ROW * worst, support
-        )
+    def _log_error(self, shares: Floats) -> Floats:
+        """The standard error of a figure's logarithm, by the delta method.
+
+        `shares[rows, columns]` is each row's share of the square of the figure's numerator.
+        """
+        return np.asarray(np.sqrt(((shares - self._variance_shares) ** 2).sum(axis=0)) / 2)
+
+    def _clause(
+        self, kind: str, limit: float, measured: Floats, log_error: Floats, forecast: Floats
+    ) -> Clause:
+        rows, columns = len(self._expected), len(measured)
+        lower = np.zeros(columns)
+        if rows > 2:
+            lower = measured * np.exp(special.stdtrit(rows - 1, SIGNIFICANCE / columns) * log_error)
+        support = np.full(columns, float(rows))
+        return Clause(kind, self.output, self.names, limit, measured, lower, forecast, support)
+
+    def _pairs(self, found: Floats, errors: Floats, column: int) -> Floats:
+        """Evenly spaced values, and the one with the largest error."""
+        counted = np.flatnonzero(self._counted[..., column])
+        spaced = counted[:: len(counted) // _MOST_PAIRS + 1]
+        chosen = np.append(spaced, errors[..., column].argmax())
+        return np.array([values[..., column].ravel()[chosen] for values in (self._expected, found)])
 
 
 def _floored(deviation: Floats, rounding: Floats, limit: float) -> Floats:

@@ -1,6 +1,6 @@
 """How files hold a program's report."""
 
-from typing import Any
+from typing import Any, Literal
 
 from hecompile.runtime import report
 from hecompile.runtime.formats.schema import Record, stores
@@ -22,6 +22,20 @@ class PassReport(Record):
     change: str
 
 
+@stores(report.ClauseReport)
+class ClauseReport(Record):
+    kind: Literal[
+        "predictions", "class", "best", "threshold", "scores", "column", "row", "unanswered"
+    ]
+    output: str
+    subject: str
+    measured: float
+    limit: float
+    lower_bound: float
+    forecast: float
+    support: int
+
+
 @stores(report.Report)
 class Report(Record):
     backend: str
@@ -30,10 +44,15 @@ class Report(Record):
     security_bits: int
     batch_size: int
     task: str
+    raw_outputs: tuple[str, ...]
+    fixed_inputs: dict[str, Any]
     tolerance: float
     disagreement: float
     changed_predictions: float | None
     relative_error: float
+    clauses: tuple[ClauseReport, ...]
+    is_proven: bool
+    values_per_key: int | None
     measured_rows: int
     calibrated: bool
     request_bytes: int
