@@ -85,7 +85,7 @@ def _cause(
     for spec in imported.interface.inputs:
         if np.dtype(spec.dtype).kind == "f":
             values = np.asarray(rows[spec.name], np.float32)
-            steps = rng.choice(np.float32([-1, 1]), values.shape) * (values != 0)
+            steps = rng.choice(np.array([-1, 1], np.float32), values.shape) * (values != 0)
             nudged[spec.name] = values + steps * np.spacing(values)
     if is_explained_by(nudged):
         return (

@@ -11,7 +11,7 @@ from hecompile.analysis.accuracy.meaning import Answers, Meaning, read_meaning
 from hecompile.analysis.accuracy.promise import Accuracy, Promise
 from hecompile.common.arrays import Arrays, Floats, Values
 from hecompile.ir.graph import Graph
-from hecompile.ir.interpreter import evaluate
+from hecompile.ir.interpreter import blocks, evaluate, walk
 from hecompile.ir.rewrite import require_finite, take
 from hecompile.runtime.interface.rows import count
 from hecompile.runtime.interface.steps import Interface
@@ -54,8 +54,10 @@ class Judge:
     ) -> Self:
         """For rows of equal weight. `expected` are onnxruntime's outputs, or else the graph's."""
         exact = evaluate(graph, inputs)
-        for key, values in exact.items():
-            require_finite(graph.nodes[graph.outputs[key]], values)
+        if not all(np.isfinite(values).all() for values in exact.values()):
+            for block in blocks(graph, inputs):
+                for name, values in walk(graph, block):
+                    require_finite(graph.nodes[name], values)
         meaning = read_meaning(interface, exact, task)
         model = meaning.read(exact)
         model = replace(model, outputs=expected or model.outputs)

@@ -14,6 +14,8 @@ from hecompile.common.arrays import Arrays, Floats
 from hecompile.runtime.report import ClauseReport
 
 _ROWS_PER_DIVERGENCE = 2000
+_EXCLUSIVE = 0.8
+"""Sigmoids are rival classes if exactly one is above a half in this share of the rows."""
 _CERTAIN_LOGIT = 24 * np.log(2)
 """Beyond this logit a float32 probability is 1, so that the model's own scores tie."""
 
@@ -172,20 +174,23 @@ class Promise:
             yield lambda program: columns.clauses("scores", program.scores[number])
 
         def compete(
-            labels: Sequence[str], view: Callable[[Floats], Floats], chosen: int = 1
+            labels: Sequence[str],
+            view: Callable[[Floats], Floats],
+            chosen: int = 1,
+            needs_all: bool = True,
         ) -> _Measure:
             contest = Contest(output, labels, view(scores), weights, tolerance, chosen)
             self._ties[output] = np.maximum(self._ties.get(output, 0), contest.tied)
-            if chosen == 1 and output not in self.meaning.unknown:
+            if needs_all and chosen == 1 and output not in self.meaning.unknown:
                 absent = (labels[at] for at in np.flatnonzero(contest.sizes == 0))
                 self.absent_classes += [x for x in absent if x not in self.absent_classes]
             return lambda program: contest.clauses(view(program.scores[number]))
 
-        def rank(name: str, combination: Floats) -> Iterator[_Measure]:
+        def rank(name: str, combination: Floats, both_ends: bool) -> Iterator[_Measure]:
             most = _CERTAIN_LOGIT if decision.is_logit else np.inf
             margins = np.clip(scores @ combination, -most, most)
             noise = SCORE_SLACK * tolerance * float(margins.std())
-            for side, sign in (("highest", 1.0), ("lowest", -1.0)):
+            for side, sign in (("highest", 1.0), ("lowest", -1.0))[: 1 + both_ends]:
                 subject = f"the {side} {{share}} of {name}scores"
                 ranked = Thresholds(output, subject, sign * margins, weights, tolerance, noise)
                 yield _along(ranked, number, sign * combination)
@@ -194,13 +199,19 @@ class Promise:
             if decision.chosen < width:
                 yield compete(names, np.asarray, decision.chosen)
             if width == 2 and decision.has_scores:
-                yield from rank("", np.array([-1.0, 1.0]))
+                yield from rank("", np.array([-1.0, 1.0]), True)
             return
+        if decision.is_logit and width > 1:
+            # Sigmoids may stand for one class against the rest, of which people take the highest.
+            is_one_of_many = width > 2 and np.mean((scores > 0).sum(axis=2) == 1) >= _EXCLUSIVE
+            yield compete(names, np.asarray, needs_all=is_one_of_many)
+            if is_one_of_many:
+                return
         for column, name in enumerate(names):
             sides = self._class_names(2) if width == 1 else (f"not {name}", name)
             yield compete(sides, _against(column, decision.threshold))
             if decision.has_scores:
-                yield from rank(f"class {name}'s " * (width > 1), np.eye(width)[column])
+                yield from rank(f"class {name}'s " * (width > 1), np.eye(width)[column], width == 1)
 
     def _class_names(self, count: int) -> Sequence[str]:
         for spec in self._specs.values():
