@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 import seal
 
-from hecompile.circuits.ckks.instructions import ROTATE, SQUARE, Key, Parameters, Port
-from hecompile.crypto.ckks import encoding
+from hecompile.crypto.ckks.encoding import encode
 from hecompile.crypto.ring.arithmetic import Arithmetic
+from hecompile.crypto.ring.automorphisms import automorphism
+from hecompile.crypto.ring.context import Context
 from hecompile.crypto.ring.cpu.device import CpuDevice
 from hecompile.crypto.ring.modular import MAX_PRIME_BITS
-from hecompile.crypto.ring.tables import galois_exponent
-from hecompile.crypto.rlwe.keys import KeyHolder
-from hecompile.crypto.rlwe.sampling import residues
+from hecompile.crypto.rlwe.encryption import encrypt
+from hecompile.crypto.rlwe.keys import SecretKey
+from hecompile.crypto.rlwe.switching import ROTATE, SQUARE, Key, Switcher
 from tests.support.ckks import centre, column, make_ring, unsigned
+from tests.support.seal import residues
 
 LARGEST = [MAX_PRIME_BITS] * 3
 RINGS = [(2**bits, LARGEST) for bits in (6, 11, 12, 13, 14, 15, 16, 17)] + [
@@ -110,7 +112,7 @@ def test_rescale(both):
 def test_key_switch(both):
     square, key = both.oracle.square(both.fresh), both.generator.create_relin_keys()
     x = ours(both, square)
-    extended = both.math.switch(
+    extended = Switcher(both.math).switch(
         seal_digits(both, x[:, 2:]), Key(SQUARE, 1), samples(both, key.to_string()), x[:, :2]
     )
     result = both.math.divide(extended, 1, x.shape[2])
@@ -120,31 +122,34 @@ def test_key_switch(both):
 def test_rotation(both):
     """SEAL turns the ciphertext first and we turn the result, so its digits and key turn back."""
     key, n = Key(ROTATE, 1, 6), both.ring.degree
-    exponent = galois_exponent(key, n)
+    exponent = key.exponent(n)
     step = next(k for k in range(n // 2) if pow(3, k, 2 * n) == exponent)  # SEAL's generator is 3
     galois = seal.GaloisKeys()
     both.generator.create_galois_keys([step], galois)
     blob = galois.to_string()[: -8 * (n - 1 - exponent // 2)]  # without the empty later entries
-    forwards = encoding.automorphism(n, exponent)
+    forwards = automorphism(n, exponent)
     x, backwards = ours(both, both.fresh), np.argsort(forwards)
     digits = seal_digits(both, np.take(x[:, 1:], forwards, axis=3))
     digits, turned = (np.take(a, backwards, axis=3) for a in (digits, samples(both, blob)))
-    result = both.math.divide(both.math.switch(digits, key, turned, x[:, :1]), 1, x.shape[2])
+    result = both.math.divide(
+        Switcher(both.math).switch(digits, key, turned, x[:, :1]), 1, x.shape[2]
+    )
     assert np.array_equal(result, ours(both, both.oracle.rotate_vector(both.fresh, step, galois)))
 
 
-def test_seal_decrypts_what_we_encrypt(both):
+@pytest.mark.parametrize("is_public", [False, True])
+def test_seal_decrypts_what_we_encrypt(both, is_public):
     ring, limbs = both.ring, len(both.ring.primes)
     secret = residues(both.generator.secret_key(), 1, 1, limbs + 1, ring.degree)[:, :, :1]
     secret = coefficients(both, centre(secret, ring.primes[:1]), ring.primes[:1]).ravel()
-    port = Port(np.zeros((1, 1), np.int64), np.ones(1), limbs, SCALE)
-    parameters = Parameters(
-        ring, 128, ring.slots, ring.slots, ring.degree, (), {"x": port}, {}, {}, {}, False
-    )
-    holder, rows = KeyHolder(parameters, {"secret": secret}), np.linspace(-1, 1, ring.slots)
-    stack = holder.unpacked(holder.encrypt("x", rows[:, None]), "input", 1, ring.primes)
+    key, rows = SecretKey(Context(ring, security=None), secret), np.linspace(-1, 1, ring.slots)
+    stack = encrypt(key.public_key() if is_public else key, encode(rows, SCALE, ring.degree)).stack
     blob = both.fresh.to_string()[:HEADER] + unsigned(stack, ring.primes).tobytes()
     decryptor = seal.Decryptor(both.context, both.generator.secret_key())
     slots = both.encoder.decode(decryptor.decrypt(both.context.from_cipher_str(blob)))
-    error = (np.sort(slots) - rows) * SCALE  # SEAL numbers the slots differently
-    assert 0.7 < error.std() / np.sqrt(10.5 * ring.slots) < 1.3
+    # Our slot j lies at the root 5**j, and SEAL's at 3**j; a root's inverse has the same real part.
+    order, exponents = 2 * ring.degree, range(ring.slots)
+    places = {sign * pow(3, j, order) % order: j for j in exponents for sign in (1, -1)}
+    error = (slots[[places[pow(5, j, order)] for j in exponents]] - rows) * SCALE
+    variance = (1 + 2 * ring.degree / 3) / 12 if is_public else 10.5
+    assert abs(np.log(error.std() / np.sqrt(variance * ring.slots))) < 0.1 + 6 / np.sqrt(ring.slots)

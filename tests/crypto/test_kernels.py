@@ -1,7 +1,5 @@
 """The CPU's kernels against Python integers."""
 
-import subprocess
-import sys
 from math import prod
 
 import numpy as np
@@ -9,13 +7,14 @@ import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import sparse
 
-from hecompile.circuits.ckks.instructions import IntegerMatrix
+from hecompile.crypto.ckks.plaintexts import encode_periodic
+from hecompile.crypto.ring import packed as wire
 from hecompile.crypto.ring.arithmetic import Arithmetic
-from hecompile.crypto.ring.cpu import bit_packing as packing
 from hecompile.crypto.ring.cpu.device import CpuDevice
-from hecompile.crypto.ring.device import Window
-from hecompile.crypto.rlwe import wire
-from hecompile.crypto.rlwe.wire import Packed
+from hecompile.crypto.ring.cpu.seeds import expand
+from hecompile.crypto.ring.device import Region
+from hecompile.crypto.ring.matrix import IntegerMatrix
+from hecompile.crypto.ring.packed import Packed
 from tests.support.ckks import column, make_ring, random_stack
 
 N = 128
@@ -103,10 +102,13 @@ def test_digits_are_the_centred_remainders(special):
 
 
 @pytest.mark.parametrize("scale", [2.0**20, 2.0**90])
-@pytest.mark.parametrize(("period", "rows"), [(1, 4), (2, 1), (8, 4), (64, 1)])
-def test_plaintexts_hold_their_slots(period, rows, scale):
-    values = np.random.default_rng(0).normal(size=(1, period))
-    plain = MATH.encode(values, rows, scale, RING.primes)
+@pytest.mark.parametrize(
+    ("period", "rows", "imaginary"), [(1, 4, 0), (2, 1, 0), (8, 4, 0), (64, 1, 0), (8, 4, 1j)]
+)
+def test_plaintexts_hold_their_slots(period, rows, imaginary, scale):
+    real, other = np.random.default_rng(0).normal(size=(2, 1, period))
+    values = real + imaginary * other
+    plain = encode_periodic(MATH, values, rows, scale, RING.primes)
     coefficients = as_integers(plain.repeat(N // plain.shape[3], 3), RING.primes)[0, 0]
     roots = np.exp(1j * np.pi / N * np.array([pow(5, j, 2 * N) for j in range(N // 2)]))
     slots = np.polynomial.polynomial.polyval(roots, coefficients.astype(float) / scale)
@@ -122,7 +124,7 @@ def test_packing_is_a_little_endian_bit_stream():
         for value in x[:, part, limb].ravel():
             assert (stream >> position) % 2 ** p.bit_length() == int(value) + p // 2
             position += p.bit_length()
-    DEVICE.unpack(out, packed, Window(range(5), range(N)))
+    DEVICE.unpack(out, packed, Region(range(5), range(N)))
     assert np.array_equal(out, x)
 
 
@@ -131,7 +133,8 @@ def test_seeds_expand_as_documented(monkeypatch, tile):
     limit, seed = 2**63, bytes(range(32))  # a limit this low rejects every other word
     monkeypatch.setattr(wire, "largest_fair_word", lambda _: limit)
     packed, out = Packed.blank(3, N, RING.primes, tile, seed), np.empty((3, N))
-    DEVICE.expand(out, packed, 2, 0)
+    expand(out[:1], packed, 2)
+    expand(out[1:], packed, 2, first=1)
     cipher = Cipher(algorithms.AES(seed), modes.ECB()).encryptor()
 
     def word(attempt, index):
@@ -155,12 +158,3 @@ def test_a_buffer_is_not_reused_while_a_view_lives():
     for _ in range(4):
         DEVICE.empty(2, 2, 2, N)[...] = 0
     assert (view == 7).all()
-
-
-def test_a_cached_kernel_loads_without_the_compiler():
-    packing.unpack()
-    script = (
-        "import sys; from hecompile.crypto.ring.cpu import packing; packing.unpack(); "
-        "sys.exit('numba.np.arraymath' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -9,8 +9,10 @@ from hecompile.circuits.ckks import instructions as c
 from hecompile.circuits.ckks.machine import Cache, Machine
 from hecompile.common.arrays import Arrays
 from hecompile.common.progress import announce
-from hecompile.crypto.ring.device import Stack, Window
-from hecompile.crypto.rlwe.wire import INPUT, Packed
+from hecompile.crypto.ring.device import Device, Region, Stack
+from hecompile.crypto.ring.packed import Packed
+from hecompile.crypto.rlwe.switching import Switcher
+from hecompile.crypto.rlwe.wire import INPUT
 
 WAVE_BYTES = 1 << 28
 
@@ -19,8 +21,10 @@ class Evaluator:
     """A machine and one client's evaluation key."""
 
     def __init__(self, machine: Machine, key: Arrays) -> None:
-        self.machine, self._device, self._math = machine, machine.device, machine.arithmetic
+        self.machine, self._math = machine, machine.arithmetic
+        self._device: Device[Stack] = machine.device
         self._ring, self._expanded = machine.ring, Cache(machine.key_room)
+        self._switcher = Switcher(machine.arithmetic)
         self._keys, n = {}, self._ring.degree
         for index, sized in enumerate(machine.circuit.parameters.keys):
             count, primes = len(sized.digits(self._ring)), sized.basis(self._ring)
@@ -64,9 +68,9 @@ class Evaluator:
                 shapes = [steps[index].result for index in run.steps]
                 limbs, width = max(s.limbs for s in shapes), sum(s.count * s.parts for s in shapes)
                 tile = self.machine.circuit.parameters.tile
-                windows = self._device.windows(limbs, n, tile, width)
+                regions = self._device.regions(limbs, n, tile, width)
                 self._device.each(
-                    partial(self._run_window, block, run.steps, inputs, values), windows
+                    partial(self._run_region, block, run.steps, inputs, values), regions
                 )
             else:
                 values[run.steps[0]] = self._step(block, run, inputs, values)
@@ -76,22 +80,22 @@ class Evaluator:
                 announce("Evaluating", run.steps[-1] + 1, len(steps))
         return {name: values[index] for name, index in block.outputs.items()}
 
-    def _run_window(
+    def _run_region(
         self,
         block: c.Block,
         run: list[int],
-        inputs: Mapping[str, Packed],
+        inputs: Mapping[str, Any],
         whole: dict[int, Stack],
-        window: Window,
+        region: Region,
     ) -> None:
-        """Take one window through a run of instructions while it is in the cache."""
-        first, positions = window.limbs.start, window.positions
-        cut = (..., slice(first, window.limbs.stop), slice(positions.start, positions.stop))
+        """Take one region through a run of instructions while it is in the cache."""
+        first, positions = region.limbs.start, region.positions
+        cut = (..., slice(first, region.limbs.stop), slice(positions.start, positions.stop))
         values = {index: stack[cut] for index, stack in whole.items()}
         for index in run:
             step = block.instructions[index]
-            if limbs := range(first, min(window.limbs.stop, step.result.limbs)):
-                here = Window(limbs, positions)
+            if limbs := range(first, min(region.limbs.stop, step.result.limbs)):
+                here = Region(limbs, positions)
                 values[index] = self._pointwise(step, inputs, values, here, values.get(index), 1)
                 self._add_bias(step, values[index], limbs, 1)
 
@@ -106,12 +110,12 @@ class Evaluator:
         limbs = range(step.result.limbs)
         match step:
             case c.Receive() if not isinstance(inputs[step.name], Packed):
-                result = inputs[step.name]
+                result: Stack = inputs[step.name]
             case c.Diagonals() if not c.is_pointwise(step):
                 result = self._diagonals(step, values, block.stride)
             case c.Receive() | c.MatrixProduct() | c.Multiply() | c.Diagonals():
-                window = Window(limbs, range(self._ring.degree))
-                result = self._pointwise(step, inputs, values, window, None, block.stride)
+                region = Region(limbs, range(self._ring.degree))
+                result = self._pointwise(step, inputs, values, region, None, block.stride)
             case c.Rescale():
                 result = self._rescale(step, values[step.source], step.source in run.freed)
             case c.Raise():
@@ -138,18 +142,18 @@ class Evaluator:
         step: c.Instruction,
         inputs: Mapping[str, Packed],
         values: dict[int, Stack],
-        window: Window,
+        region: Region,
         out: Stack | None,
         stride: int,
     ) -> Stack:
-        """`values` and `out` are cut to the window already."""
-        limbs, shape = window.limbs, step.result
+        """`values` and `out` are cut to the region already."""
+        limbs, shape = region.limbs, step.result
         basis = self._math.tables.basis(self._ring.primes[limbs.start : limbs.stop])
         if out is None:
-            out = self._device.empty(shape.count, shape.parts, len(limbs), len(window.positions))
+            out = self._device.empty(shape.count, shape.parts, len(limbs), len(region.positions))
         match step:
             case c.Receive():
-                self._device.unpack(out, inputs[step.name], window)
+                self._device.unpack(out, inputs[step.name], region)
             case c.MatrixProduct():
                 matrix, biases = self.machine.matrix(step.matrix), self.machine.biases(step)
                 biases = None if biases is None else biases[limbs.start : limbs.stop]
@@ -188,8 +192,8 @@ class Evaluator:
         count, limbs, n = packed.count, len(packed.primes), packed.degree
 
         def expand(lasting: bool) -> Stack:
-            out = self._device.empty(count, 2, limbs, n, lasting)
-            self._device.unpack(out, packed, Window(range(limbs), range(n)))
+            out = self._device.empty(count, 2, limbs, n, lasting=lasting)
+            self._device.unpack(out, packed, Region(range(limbs), range(n)))
             return out
 
         return self._expanded.get(key, 16 * count * limbs * n, expand)
@@ -211,9 +215,9 @@ class Evaluator:
             for index, key in enumerate(keys):
                 target = out[index * count : (index + 1) * count][some]
                 if key.step:
-                    self._math.switch(digits, key, self._samples(key), x[some, :1], out=target)
+                    self._switcher.switch(digits, key, self._samples(key), x[some, :1], out=target)
                 else:
-                    self._math.switch(digits[:, :0], key, digits[:0], x[some], out=target)
+                    self._switcher.switch(digits[:, :0], key, digits[:0], x[some], out=target)
 
         self._in_batches(x, rotate)
         return out
@@ -232,9 +236,9 @@ class Evaluator:
             for key in reversed(keys.gaps):
                 after = inner.pop() if inner else None
                 if key.step:
-                    total = self._math.add_rotations(total, [(key, self._samples(key))], after)
+                    total = self._switcher.add_rotations(total, [(key, self._samples(key))], after)
             for group in keys.folds:
-                total = self._math.add_rotations(
+                total = self._switcher.add_rotations(
                     total, [(k, self._samples(k)) for k in group], total
                 )
             self._math.divide(total, special, shape.limbs, out[some])
@@ -243,7 +247,7 @@ class Evaluator:
         return out
 
     def _switch_last(self, x: Stack, key: c.Key) -> Stack:
-        return self._math.switch_last(x, key, self._samples(key), x.shape[2])
+        return self._switcher.switch_last(x, key, self._samples(key), x.shape[2])
 
     def _rescale(self, step: c.Rescale, x: Stack, is_last_use: bool) -> Stack:
         shape, key = step.result, step.key
@@ -251,8 +255,8 @@ class Evaluator:
         samples = self._samples(key) if step.special else None
 
         def rescale(some: slice) -> None:
-            if step.special:
-                self._math.switch_last(x[some], key, samples, shape.limbs, out[some])
+            if samples is not None:
+                self._switcher.switch_last(x[some], key, samples, shape.limbs, out[some])
             else:
                 self._math.divide(x[some], 0, shape.limbs, out[some])
 

@@ -1,6 +1,5 @@
 """A circuit on a device, with its weights encoded: all that does not depend on a client's keys."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -8,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from hecompile.circuits.ckks import instructions as c
-from hecompile.crypto.ring.arithmetic import Arithmetic, plain_length, scalar_residues
+from hecompile.common.forking import ForkSafeLock
+from hecompile.crypto.ckks.plaintexts import encode_periodic, plain_length, scalar_residues
+from hecompile.crypto.ring.arithmetic import Arithmetic
 from hecompile.crypto.ring.device import Device, Stack, Uploaded
-from hecompile.crypto.ring.tables import Primes
+from hecompile.crypto.ring.ring import Primes
 from hecompile.errors import ResourceError
 
 PORTION_BYTES = 1 << 25
@@ -38,8 +39,15 @@ class Cache:
         return self._kept.setdefault(name, make(True))
 
 
+def kept_key_bytes(circuit: c.Circuit) -> int:
+    """The most memory in which one evaluator keeps its expanded keys."""
+    return min(circuit.cache_bytes, circuit.parameters.expanded_key_bytes)
+
+
 class Machine:
-    def __init__(self, circuit: c.Circuit, device: Device) -> None:
+    """What all evaluators of one circuit share. An evaluator holds `lock` while it runs."""
+
+    def __init__(self, circuit: c.Circuit, device: Device[Any]) -> None:
         free = device.free_bytes()
         if circuit.working_bytes > free:
             raise ResourceError(
@@ -48,10 +56,10 @@ class Machine:
                 "with --memory, or run it on a larger machine"
             )
         self.circuit, self.device, self.ring = circuit, device, circuit.parameters.ring
-        self.arithmetic = Arithmetic(self.ring, device)
-        self.lock = threading.Lock()
+        self.arithmetic: Arithmetic[Stack] = Arithmetic(self.ring, device)
+        self.lock = ForkSafeLock()
         room = min(circuit.cache_bytes, (free - circuit.working_bytes) * 4 // 5)
-        self.key_room = min(room, circuit.parameters.expanded_key_bytes)
+        self.key_room = min(room, kept_key_bytes(circuit))
         self.weights = Cache(room - self.key_room)
         self._uploads: dict[int, Any] = {}
         self.runs = cache(lambda block: block.runs(circuit.parameters.tile < self.ring.degree))
@@ -78,7 +86,7 @@ class Machine:
     def plains(
         self, values: Any, stride: int, scale: float, primes: Primes, lift: int = 1
     ) -> Stack:
-        encode = partial(self.arithmetic.encode, values, stride, scale, primes, lift)
+        encode = partial(encode_periodic, self.arithmetic, values, stride, scale, primes, lift)
         size = self._plain_bytes(values, stride, primes)
         return self.weights.get((id(values), scale, primes, lift), size, encode)
 
@@ -96,5 +104,5 @@ class Machine:
         for first in range(0, len(values), step):
             own = np.flatnonzero((first <= choices) & (choices < first + step))
             starts, products = np.searchsorted(own, term.starts), term.products[own] - (0, first)
-            plains = self.arithmetic.encode(values[first : first + step], *form)
+            plains = encode_periodic(self.arithmetic, values[first : first + step], *form)
             yield plains, self.device.upload(starts), self.device.upload(products)

@@ -1,1 +1,1 @@
-"""What CKKS adds to ring-LWE: real numbers in slots, and a model of their noise."""
+"""What CKKS adds to ring-LWE: real numbers in slots, their noise, and what that noise reveals."""

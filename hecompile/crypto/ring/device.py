@@ -1,4 +1,4 @@
-"""What the evaluator needs of a device. Only these kernels differ between CPU and GPU.
+"""What arithmetic needs of a device. Only these kernels differ between CPU and GPU.
 
 A stack is a strided view `[count, parts, limbs, positions]` of float64 in the device's memory,
 with contiguous positions, that slices as numpy does. Its residues are centred, going in and
@@ -7,17 +7,33 @@ coming out, so every device gives the same bits.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from numpy.typing import NDArray
 
-from hecompile.circuits.ckks.instructions import IntegerMatrix
 from hecompile.common.arrays import Indices
-from hecompile.crypto.rlwe.wire import Packed
+from hecompile.crypto.ring.matrix import IntegerMatrix
+from hecompile.crypto.ring.packed import Packed
 
-Stack = Any
 Uploaded = Any
+"""A constant in whatever form its device keeps it."""
 T = TypeVar("T")
+
+
+class Stack(Protocol):
+    """Polynomials in a device's memory: a numpy array on the CPU, and a `View` on a GPU."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, key: Any, /) -> Self: ...
+
+    def __setitem__(self, key: Any, value: Any, /) -> None: ...
+
+
+S = TypeVar("S", bound=Stack)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,28 +63,30 @@ class Conversion:
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class Region:
     """A part of every ciphertext, on which pointwise instructions can run by themselves."""
 
     limbs: range
     positions: range
 
 
-class Device(Protocol):
+class Device(Protocol[S]):
+    """The kernels and memory of a processor, whose stacks are of the type `S`."""
+
     batch_bytes: int
     """The size of stack that suits one round of key switching."""
 
     def free_bytes(self) -> int: ...
 
-    def empty(self, count: int, parts: int, limbs: int, n: int, lasting: bool = False) -> Stack:
-        """Uninitialized. Memory that is not `lasting` is recycled when its last view goes."""
+    def empty(self, count: int, parts: int, limbs: int, n: int, *, lasting: bool = False) -> S:
+        """An uninitialized stack. Unless `lasting`, it is recycled when its last view goes."""
 
-    def discard(self, x: Stack) -> None:
+    def discard(self, x: S) -> None:
         """A hint that some whole items of a large stack will not be read again."""
 
     def upload(self, array: NDArray[Any]) -> Uploaded: ...
 
-    def windows(self, limbs: int, degree: int, tile: int, width: int) -> Sequence[Window]:
+    def regions(self, limbs: int, degree: int, tile: int, width: int) -> Sequence[Region]:
         """How to cut up a run of pointwise instructions. Positions are whole tiles.
 
         The run makes `width` values for each position of a limb.
@@ -77,30 +95,28 @@ class Device(Protocol):
     def each(self, function: Callable[[T], None], items: Sequence[T]) -> None:
         """Call `function` on independent items, perhaps at the same time."""
 
-    def unpack(self, out: Stack, packed: Packed, window: Window) -> None:
-        """Both parts of `packed` within `window`."""
+    def unpack(self, out: S, packed: Packed, region: Region) -> None:
+        """Write both parts of `packed`, within `region`, to `out`."""
 
-    def pack(self, x: Stack, primes: tuple[int, ...]) -> Packed:
-        """Both parts, as one tile."""
+    def pack(self, x: S, primes: tuple[int, ...]) -> Packed:
+        """Both parts of `x`, packed as one tile."""
 
-    def interpolate(self, out: Stack, x: Stack, factors: Uploaded, basis: Basis) -> None:
+    def interpolate(self, out: S, x: S, factors: Uploaded, basis: Basis) -> None:
         """The coefficients of `x`, times the degree and each limb's factor."""
 
-    def convert(
-        self, out: Stack, coefficients: Stack, addend: Stack | None, conversion: Conversion
-    ) -> None:
-        """`out` has a part for each group. It may be shorter than the degree, down to 32."""
+    def convert(self, out: S, coefficients: S, addend: S | None, conversion: Conversion) -> None:
+        """Apply `conversion`. `out` has a part for each group, and 32 or more positions."""
 
     def tensor(
-        self, out: Stack, left: Stack, right: Stack, factor: int, addend: Stack | None, basis: Basis
+        self, out: S, left: S, right: S, factor: int, addend: S | None, basis: Basis
     ) -> None:
         """The three parts of `factor * left * right + addend`, for a factor of 1 or 2."""
 
     def accumulate(
         self,
-        out: Stack,
-        source: Stack,
-        plains: Stack,
+        out: S,
+        source: S,
+        plains: S,
         starts: Uploaded,
         products: Uploaded,
         overwrite: bool,
@@ -112,21 +128,21 @@ class Device(Protocol):
         A plaintext has one part. If it is short, each of its values stands for a run.
         """
 
-    def add_plain(self, x: Stack, plains: Stack, choice: Uploaded, basis: Basis) -> None:
+    def add_plain(self, x: S, plains: S, choice: Uploaded, basis: Basis) -> None:
         """Add `plains[choice[i]]` to the first part of `x[i]`."""
 
     def prepare_permutation(self, sources: Indices) -> Uploaded: ...
 
     def switch(
         self,
-        out: Stack,
-        digits: Stack,
-        key: Stack,
+        out: S,
+        digits: S,
+        key: S,
         key_limbs: Uploaded,
-        before: Stack,
+        before: S,
         lifts: Uploaded,
         permutation: Uploaded | None,
-        after: Stack | None,
+        after: S | None,
         basis: Basis,
     ) -> None:
         """`permutation(lifts * before + sum of digits[:, d] * key[d]) + after`.
@@ -136,9 +152,10 @@ class Device(Protocol):
         """
 
     def prepare_matrix(self, matrix: IntegerMatrix, primes: tuple[int, ...]) -> Uploaded:
-        """In a form whose products with residues of these primes are exact."""
+        """`matrix` in a form whose products with residues of these primes are exact."""
 
     def matrix_product(
-        self, out: Stack, x: Stack, matrix: Uploaded, biases: Uploaded | None, basis: Basis
+        self, out: S, x: S, matrix: Uploaded, biases: Uploaded | None, basis: Basis
     ) -> None:
-        """`biases[limbs, count]` are residues, contiguous, to add to the first part."""
+        """Multiply the items of `x` by a prepared matrix, and add the contiguous residues
+        `biases[limbs, count]` to the first part."""

@@ -1,12 +1,16 @@
 """The ring, its primes, and the security table that bounds them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from math import log2, prod
+from typing import Self
 
 from hecompile.crypto.ring.modular import MAX_PRIME_BITS
-from hecompile.errors import FileError
+from hecompile.errors import FileError, OptionError
+
+Primes = tuple[int, ...]
 
 DEGREES = tuple(2**bits for bits in range(12, 18))
 
@@ -44,9 +48,28 @@ class Ring:
     """Polynomials modulo `X**degree + 1`. A ciphertext uses a prefix of `primes`, its limbs."""
 
     degree: int
-    primes: tuple[int, ...]
-    special: tuple[int, ...]
+    primes: Primes
+    special: Primes
     """Key switching extends a ciphertext by a prefix of these."""
+
+    @classmethod
+    def of_bits(cls, degree: int, primes: Sequence[int], special: Sequence[int] = ()) -> Self:
+        """The ring whose primes are the largest that have these numbers of bits."""
+        found: list[int] = []
+        for bits in (*primes, *special):
+            candidates = range(2**bits + 1 - 2 * degree, max(2 ** (bits - 1), 17), -2 * degree)
+            usable = (n for n in candidates if n not in found and is_prime(n))
+            if bits > MAX_PRIME_BITS or not (prime := next(usable, 0)):
+                raise OptionError(
+                    f"a ring of degree {degree} has too few usable primes of {bits} bits; "
+                    f"they may have up to {MAX_PRIME_BITS}"
+                )
+            found.append(prime)
+        return cls(degree, tuple(found[: len(primes)]), tuple(found[len(primes) :]))
+
+    @property
+    def every_prime(self) -> Primes:
+        return self.primes + self.special
 
     @property
     def slots(self) -> int:
@@ -54,13 +77,13 @@ class Ring:
 
     @property
     def modulus_bits(self) -> int:
-        return prod(self.primes + self.special).bit_length()
+        return prod(self.every_prime).bit_length()
 
-    def basis(self, limbs: int, special: int = 0) -> tuple[int, ...]:
+    def basis(self, limbs: int, special: int = 0) -> Primes:
         return self.primes[:limbs] + self.special[:special]
 
     def digits(self, limbs: int, special: int, slack: int = 0) -> list[tuple[int, int]]:
-        """Runs of limbs, each well below the special modulus, or else a single limb.
+        """The gadget digits: runs of limbs, each well below the special modulus or one limb long.
 
         A switch whose noise is about to be divided away can take `slack` more bits in each.
         """
@@ -72,15 +95,21 @@ class Ring:
             room -= log2(prime)
         return list(pairwise([*starts, limbs]))
 
-    def check(self, security: int) -> None:
-        """Refuse parameters that a file from another party should not be trusted with."""
-        limit = MAX_MODULUS_BITS.get(security, {}).get(self.degree, 0)
-        every = self.primes + self.special
+    def flaw(self, security: int) -> str | None:
+        """Why the ring is invalid or has less than `security` bits; `None` if it is sound."""
+        limit, every = MAX_MODULUS_BITS.get(security, {}).get(self.degree, 0), self.every_prime
         if len(every) > limit or self.modulus_bits > limit:
-            raise FileError(
-                f"the program's parameters (ring degree {self.degree}, {len(every)} primes) do "
-                f"not give {max(security, 128)}-bit security; ask for it to be compiled again"
+            return (
+                f"parameters (ring degree {self.degree}, {len(every)} primes) do not give "
+                f"{max(security, 128)}-bit security"
             )
         usable = (1 < p < 2**MAX_PRIME_BITS and p % (2 * self.degree) == 1 for p in every)
-        if not (all(usable) and all(map(is_prime, every)) and len(set(every)) == len(every)):
-            raise FileError("the program's moduli are not valid primes; compile it again")
+        is_distinct = len(set(every)) == len(every)
+        if not (self.primes and all(usable) and all(map(is_prime, every)) and is_distinct):
+            return "moduli are not valid primes"
+        return None
+
+    def check(self, security: int) -> None:
+        """Refuse parameters that a file from another party should not be trusted with."""
+        if flaw := self.flaw(security):
+            raise FileError(f"the program's {flaw}; ask for it to be compiled again")

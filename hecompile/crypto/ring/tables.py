@@ -4,17 +4,15 @@ from collections.abc import Iterable
 from functools import cache
 from itertools import count
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from hecompile.circuits.ckks.instructions import CONJUGATE, ROTATE, Key
 from hecompile.common.arrays import Floats
-from hecompile.crypto.ckks import encoding
+from hecompile.crypto.ring.automorphisms import automorphism, bit_reversal
 from hecompile.crypto.ring.cpu.scalars import fill_powers
 from hecompile.crypto.ring.device import Basis, Conversion, Device, Uploaded
-from hecompile.crypto.ring.ring import Ring
-
-Primes = tuple[int, ...]
+from hecompile.crypto.ring.ring import Primes, Ring
 
 
 def centred(value: int, prime: int) -> int:
@@ -29,20 +27,16 @@ def twiddles(degree: int, prime: int) -> Floats:
     fill_powers()(powers, float(centred(some_root, prime)), float(prime))
     odd = powers[1::2]
     exponent = 2 * int(np.argmin(np.where(odd < 0, odd + prime, odd))) + 1
-    wanted = encoding.bit_reversal(degree) * exponent
+    wanted = bit_reversal(degree) * exponent
     return np.asarray(powers[np.stack([wanted, -wanted]) & (2 * degree - 1)])
 
 
-def galois_exponent(key: Key, degree: int) -> int:
-    if key.purpose == ROTATE:
-        return pow(encoding.GENERATOR, key.step, 2 * degree)
-    return 2 * degree - 1 if key.purpose == CONJUGATE else 1
-
-
 class Tables:
-    def __init__(self, ring: Ring, device: Device) -> None:
+    """Each public attribute is a function that remembers its results."""
+
+    def __init__(self, ring: Ring, device: Device[Any]) -> None:
         self._ring, self._device = ring, device
-        self._all = ring.primes + ring.special
+        self._all = ring.every_prime
         self._twiddles = device.empty(1, len(self._all), 2, ring.degree, lasting=True)[0]
         self._twiddles[...] = device.upload(np.stack([twiddles(ring.degree, p) for p in self._all]))
         self.basis = cache(self._basis)
@@ -67,9 +61,8 @@ class Tables:
     def _residues(self, value: int, primes: Primes) -> Uploaded:
         return self._floats(centred(value, p) for p in primes)
 
-    def _permutation(self, key: Key) -> Uploaded | None:
-        exponent = galois_exponent(key, self._ring.degree)
-        sources = encoding.automorphism(self._ring.degree, exponent)
+    def _permutation(self, exponent: int) -> Uploaded | None:
+        sources = automorphism(self._ring.degree, exponent)
         return None if exponent == 1 else self._device.prepare_permutation(sources)
 
     def _digit_spans(

@@ -1,1 +1,4 @@
-"""Ring-LWE keys and ciphertexts, and the randomness that they are made from."""
+"""Ring-LWE on integer polynomials: randomness, keys, ciphertexts, encryption and key switching.
+
+Whatever holds for every way of encoding a message goes here.
+"""

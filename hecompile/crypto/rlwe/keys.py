@@ -1,232 +1,189 @@
-"""Keys, encryption and decryption.
+"""Secret, public and key-switching keys, for one owner or for several who share a secret.
 
-Every sample is `(e + m - a * s, a)`: SEAL draws `s` and `e`, and `a` is expanded from a fresh
-public seed. Two versions of one sample would reveal `s`, so each is made exactly once.
+For a joint key (Mouchet, Troncoso-Pastoriza, Bossuat and Hubaux, 2021), each party makes a key
+from its own secret and one agreed `seed`, and `join` adds them into the key of the secrets' sum.
+The seed decides only the keys' public, uniform halves.
 """
 
-import secrets
-from collections.abc import Callable, Iterator
+import hmac
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from math import prod
-from typing import Any
+from operator import add
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hecompile.circuits.ckks import ports
-from hecompile.circuits.ckks.instructions import (
-    FROM_SPARSE,
-    SQUARE,
-    TO_SPARSE,
-    Key,
-    Parameters,
-    SizedKey,
-)
-from hecompile.common.arrays import Arrays, Floats, Values
-from hecompile.common.progress import track
-from hecompile.crypto.ckks import encoding
-from hecompile.crypto.ring.arithmetic import Arithmetic
-from hecompile.crypto.ring.cpu.device import CpuDevice
-from hecompile.crypto.ring.cpu.scalars import compose
-from hecompile.crypto.ring.device import Stack, Window
-from hecompile.crypto.ring.tables import Primes, centred, galois_exponent
-from hecompile.crypto.rlwe import sampling as randomness
-from hecompile.crypto.rlwe import wire
-from hecompile.crypto.rlwe.wire import INPUT, Packed
-from hecompile.errors import FileError, OptionError
+from hecompile.common.forking import ForkSafeLock
+from hecompile.crypto.ring.context import Context
+from hecompile.crypto.ring.packed import SEED_BYTES, Packed
+from hecompile.crypto.ring.polynomials import Polynomials
+from hecompile.crypto.ring.ring import SPARSE_WEIGHT, Primes
+from hecompile.crypto.rlwe import sampling, wire
+from hecompile.crypto.rlwe.ciphertext import Ciphertext
+from hecompile.crypto.rlwe.samples import samples
+from hecompile.crypto.rlwe.switching import FROM_SPARSE, SQUARE, TO_SPARSE, SizedKey, Switcher
+from hecompile.errors import InputError, OptionError
 
-_PUBLIC = "public"
-_BATCH_POSITIONS = 1 << 17
+_SPARSE_PURPOSES = (TO_SPARSE, FROM_SPARSE)
+_BYTES_AT_ONCE = 1 << 28  # of the keys that threads make together
 
 
-class _Party:
-    def __init__(self, parameters: Parameters) -> None:
-        self.parameters, self.ring = parameters, parameters.ring
-        self.device = CpuDevice(1)
-        self.arithmetic = Arithmetic(self.ring, self.device)
+@dataclass(frozen=True, eq=False)
+class _SharedKey:
+    """A key that may be given to anyone."""
 
-    def _embedded(self, coefficients: Floats, primes: Primes) -> Stack:
-        rows = coefficients.reshape(-1, self.ring.degree)
-        out = self.device.empty(len(rows), 1, len(primes), self.ring.degree)
-        self.arithmetic.embed(out, rows, primes)
-        return out
-
-    def _add_products(self, out: Stack, many: Stack, one: Stack, primes: Primes) -> None:
-        """`out[i] += many[i] * one[0]`."""
-        each = np.arange(len(out) + 1)
-        pairs = np.stack([each, 0 * each], axis=1)[:-1]
-        basis = self.arithmetic.tables.basis(primes)
-        self.device.accumulate(out, many, one, each, pairs, False, basis)
-
-    def unpacked(self, arrays: Arrays, name: str, count: int, primes: Primes) -> Stack:
-        n = self.ring.degree
-        out = self.device.empty(count, 2, len(primes), n)
-        packed = Packed.read(arrays, name, count, n, primes, n)
-        self.device.unpack(out, packed, Window(range(len(primes)), range(n)))
-        return out
-
-    def _batches(self, count: int) -> Iterator[slice]:
-        step = max(1, _BATCH_POSITIONS // self.ring.degree)
-        return (slice(first, min(first + step, count)) for first in range(0, count, step))
-
-    def _messages(self, name: str, rows: Floats) -> Callable[[slice], Floats]:
-        port, slots = self.parameters.inputs[name], self.ring.slots
-        features = ports.features(self.parameters, name, rows)
-
-        def coefficients(some: slice) -> Floats:
-            planes = port.elements.reshape(port.count, 1 + port.paired, -1)[some]
-            held = ports.in_slots(self.parameters, features[planes])
-            held = held[:, 0] + 1j * held[:, 1] if port.paired else held[:, 0]
-            spread = np.zeros((len(held), self.ring.degree))
-            spread[:, :: slots // held.shape[1]] = encoding.to_coefficients(held, port.scale)
-            return spread
-
-        return coefficients
+    context: Context
+    packed: Packed
+    _expanded: list[Ciphertext] = field(default_factory=list, init=False, repr=False)
 
     @property
-    def _public_basis(self) -> Primes:
-        return self.ring.basis(max(port.limbs for port in self.parameters.inputs.values()), 1)
+    def samples(self) -> Ciphertext:
+        """The key's ring-LWE samples, which are expanded when they are first needed."""
+        if not self._expanded:
+            self._expanded.append(wire.unpack(self.context, self.packed))
+        return self._expanded[0]
+
+    @classmethod
+    def join(cls, shares: Sequence[Self]) -> Self:
+        """The key of the sum of the secrets that made `shares` from one seed."""
+        forms = {(s.packed.seed, s.packed.primes, s.packed.count) for s in shares}
+        if len(forms) != 1 or shares[0].packed.seed is None:
+            raise OptionError("the shares of a joint key are the same key, made from one seed")
+        context, first = shares[0].context, shares[0].packed
+        body = reduce(add, (wire.unpack(context, share.packed).parts[0] for share in shares))
+        packed = Packed.blank(first.count, first.degree, first.primes, first.tile, first.seed)
+        for limb in range(len(first.primes)):
+            context.device.pack_limb(packed, 0, limb, body.stack[:, 0, limb])
+        return replace(shares[0], packed=packed)
 
 
-class PublicEncryptor(_Party):
-    """As SEAL does it: encrypt zero under one more prime, and divide its noise away."""
-
-    def __init__(self, parameters: Parameters, public_key: Arrays) -> None:
-        super().__init__(parameters)
-        self._key = self.unpacked(public_key, _PUBLIC, 1, self._public_basis)
-
-    def encrypt(self, name: str, rows: Floats) -> Arrays:
-        port, n, basis = self.parameters.inputs[name], self.ring.degree, self._public_basis
-        primes, message = basis[: port.limbs], self._messages(name, rows)
-        packed = Packed.blank(port.count, n, primes, self.parameters.tile, None)
-        for some in self._batches(packed.count):
-            count = some.stop - some.start
-            masks = self._embedded(randomness.ternary(count * n), basis)
-            for part in range(2):
-                zero = self._embedded(randomness.errors(count * n), basis)
-                self._add_products(zero, masks, self._key[:, part : part + 1], basis)
-                result = self.arithmetic.divide(zero, 1, len(basis) - 1)[:, :, : port.limbs]
-                if part == 0:
-                    plain, each = self._embedded(message(some), primes), np.arange(count)
-                    self.device.add_plain(result, plain, each, self.arithmetic.tables.basis(primes))
-                for limb in range(port.limbs):
-                    self.device.pack_limb(packed, part, limb, result[:, 0, limb], some.start)
-        return packed.arrays(INPUT)
+@dataclass(frozen=True, eq=False)
+class PublicKey(_SharedKey):
+    """An encryption of zero. If it has a special prime, encrypting divides most noise away."""
 
 
-class KeyHolder(_Party):
-    def __init__(self, parameters: Parameters, secret: Arrays) -> None:
-        super().__init__(parameters)
-        coefficients = secret.get("secret", np.empty(0))
-        if coefficients.shape != (self.ring.degree,) or not np.isin(coefficients, (-1, 0, 1)).all():
-            raise FileError("the secret key does not fit this program; make new keys")
-        self._all = self.ring.primes + self.ring.special
-        self._secret = self._embedded(coefficients.astype(np.float64), self._all)
+@dataclass(frozen=True, eq=False)
+class SwitchingKey(_SharedKey):
+    """One sample for each gadget digit, from which a ciphertext changes its secret."""
 
-    def _limbs(self, stack: Stack, primes: Primes) -> Stack:
-        return np.take(stack, [self._all.index(p) for p in primes], axis=2)
+    sized: SizedKey
 
-    def _samples(
-        self,
-        count: int,
-        secret: Stack,
-        primes: Primes,
-        tile: int,
-        payload: Callable[[slice, Floats], Stack],
-    ) -> Packed:
-        """`payload` turns the errors of some samples into their transformed `e + m`."""
-        n, negated = self.ring.degree, -secret
-        packed = Packed.blank(count, n, primes, tile, secrets.token_bytes(wire.SEED_BYTES))
-        for some in self._batches(count):
-            size = some.stop - some.start
-            body = payload(some, randomness.errors(size * n).reshape(size, n))
-            masks = self.device.empty(size, 1, len(primes), n)
-            for limb in range(len(primes)):
-                self.device.expand(masks[:, 0, limb], packed, limb, 0, some.start)
-            self._add_products(body, masks, negated, primes)
-            for limb in range(len(primes)):
-                self.device.pack_limb(packed, 0, limb, body[:, 0, limb], some.start)
-        return packed
+    def apply(self, ciphertext: Ciphertext) -> Ciphertext:
+        """Relinearize, rotate or conjugate, as the key's purpose says."""
+        key, limbs = self.sized.key, len(ciphertext.primes)
+        if limbs > self.sized.limbs or ciphertext.primes != self.context.ring.basis(limbs):
+            raise OptionError("the key was not made for the ciphertext's primes")
+        if len(ciphertext.parts) != (parts := 3 if key.purpose == SQUARE else 2):
+            raise OptionError(f"a key to {key.purpose} takes a ciphertext of {parts} parts")
+        switcher = Switcher(self.context.arithmetic)
+        stack = switcher.switch_last(ciphertext.stack, key, self.samples.stack, limbs)
+        return replace(ciphertext, stack=stack)
 
-    def encrypt(self, name: str, rows: Floats) -> Arrays:
-        port, message = self.parameters.inputs[name], self._messages(name, rows)
-        primes = self.ring.basis(port.limbs)
-        return self._samples(
-            port.count,
-            self._secret[:, :, : port.limbs],
-            primes,
-            self.parameters.tile,
-            lambda some, errors: self._embedded(errors + message(some), primes),
-        ).arrays(INPUT)
 
-    def public_key(self) -> Arrays:
-        if not self.parameters.public_key:
-            raise OptionError(
-                "this program leaves no room for the noise of public-key encryption; "
-                "compile it again with --public-key"
-            )
-        primes = self._public_basis
-        secret = self._limbs(self._secret, primes)
-        return self._samples(
-            1, secret, primes, self.ring.degree, lambda _, errors: self._embedded(errors, primes)
-        ).arrays(_PUBLIC)
+class SecretKey:
+    """A ternary secret, which makes the other keys."""
 
-    def _secrets(self, key: Key, sparse: Stack) -> tuple[Stack, Stack]:
-        """The secret that a key switches from, and the one that it switches to."""
-        secret = self._secret
-        if key.purpose == SQUARE:
-            square = np.zeros(secret.shape)
-            self._add_products(square, secret, secret, self._all)
-            return square, secret
-        if key.purpose in (TO_SPARSE, FROM_SPARSE):
-            return (secret, sparse) if key.purpose == TO_SPARSE else (sparse, secret)
-        n = self.ring.degree
-        backwards = encoding.automorphism(n, pow(galois_exponent(key, n), -1, 2 * n))
-        return secret, np.take(secret, backwards, axis=3)
+    def __init__(self, context: Context, coefficients: NDArray[Any] | None = None) -> None:
+        """A fresh secret, or the one that had these `coefficients`."""
+        degree = context.ring.degree
+        coefficients = self.draw(degree) if coefficients is None else coefficients
+        if coefficients.shape != (degree,) or not np.isin(coefficients, (-1, 0, 1)).all():
+            raise InputError(f"a secret key of this ring is {degree} values of -1, 0 or 1")
+        self.context, self.coefficients = context, coefficients.astype(np.int8)
+        every = context.ring.every_prime
+        self.polynomial = Polynomials.from_integers(context, self.coefficients, every)
+        self._used_seeds, self._lock = set[bytes](), ForkSafeLock()
 
-    def _switching_key(self, sized: SizedKey, sparse: Stack) -> Packed:
-        primes, digits = sized.basis(self.ring), sized.digits(self.ring)
-        old, new = (self._limbs(secret, primes) for secret in self._secrets(sized.key, sparse))
-        lift = self.arithmetic.tables.residues(prod(primes[sized.limbs :]), primes)
+    @staticmethod
+    def draw(degree: int) -> NDArray[np.int8]:
+        """The coefficients of a fresh secret."""
+        return sampling.ternary(degree).astype(np.int8)
 
-        def payload(some: slice, errors: Floats) -> Stack:
-            body = self._embedded(errors, primes)
-            for index, (start, stop) in enumerate(digits[some]):
-                own, factor = body[index : index + 1, :, start:stop], lift[start:stop, None]
-                self._add_products(
-                    own, old[:, :, start:stop], factor[None, None], primes[start:stop]
+    def public_key(self, limbs: int | None = None, seed: bytes | None = None) -> PublicKey:
+        """A key that encrypts modulo up to `limbs` primes, which by default are all."""
+        context, ring = self.context, self.context.ring
+        secret = self.polynomial.modulo(ring.basis(limbs or len(ring.primes), 1))
+        own_seed = self._own_seed(seed, "public", secret.primes)
+        return PublicKey(context, samples(secret, 1, lambda _: np.zeros(ring.degree), own_seed))
+
+    def switching_key(self, sized: SizedKey, seed: bytes | None = None) -> SwitchingKey:
+        return next(self.switching_keys([sized], seed))
+
+    def switching_keys(
+        self, wanted: Sequence[SizedKey], seed: bytes | None = None
+    ) -> Iterator[SwitchingKey]:
+        """The `wanted` keys in order, a few at a time, so that they can stream to disk.
+
+        Keys to and from a sparse secret share one, which is forgotten when the last is made.
+        """
+        context, ring, sparse = self.context, self.context.ring, None
+        for sized in wanted:
+            self._check(sized, is_joint=seed is not None)
+        if any(sized.key.purpose in _SPARSE_PURPOSES for sized in wanted):
+            signs = sampling.sparse_ternary(ring.degree, SPARSE_WEIGHT)
+            sparse = Polynomials.from_integers(context, signs, ring.every_prime)
+        limbs = max((len(s.digits(ring)) * len(s.basis(ring)) for s in wanted), default=1)
+        step = max(1, min(4 * context.threads, _BYTES_AT_ONCE // (16 * limbs * ring.degree)))
+        for first in range(0, len(wanted), step):
+            some = wanted[first : first + step]
+            yield from context.map(lambda sized: self._switching_key(sized, sparse, seed), some)
+
+    def _check(self, sized: SizedKey, is_joint: bool) -> None:
+        ring, purpose = self.context.ring, sized.key.purpose
+        if not sized.fits(ring):
+            raise OptionError(f"the ring has too few primes, or too many digits, for {sized}")
+        if self.context.security and not sized.is_safe(ring, self.context.security):
+            raise OptionError(f"{sized} would give the secret away")
+        if is_joint and purpose in (SQUARE, *_SPARSE_PURPOSES):
+            raise OptionError(f"shares of a key to {purpose} do not add up, so it takes no seed")
+
+    def _own_seed(self, seed: bytes | None, *name: object) -> bytes:
+        """One key's seed: fresh, or derived from a common seed and the key's `name`."""
+        if seed is None:
+            return sampling.seed()
+        if len(seed) != SEED_BYTES:
+            raise OptionError(f"a common seed has {SEED_BYTES} bytes")
+        derived = hmac.digest(seed, repr(name).encode(), "sha256")
+        with self._lock:
+            if derived in self._used_seeds:
+                raise OptionError(
+                    "this key has been made from this seed, and a second version would weaken the "
+                    "secret; send the first again, or agree on a new seed"
                 )
-            return body
+            self._used_seeds.add(derived)
+        return derived
 
-        return self._samples(len(digits), new, primes, self.ring.degree, payload)
+    def _secrets(
+        self, sized: SizedKey, sparse: Polynomials | None, primes: Primes
+    ) -> tuple[Polynomials, Polynomials]:
+        """The secret that a key switches from, and the one that it switches to."""
+        secret, key, degree = self.polynomial.modulo(primes), sized.key, self.context.ring.degree
+        if key.purpose == SQUARE:
+            return secret * secret, secret
+        if sparse is not None and key.purpose in _SPARSE_PURPOSES:
+            other = sparse.modulo(primes)
+            return (secret, other) if key.purpose == TO_SPARSE else (other, secret)
+        return secret, secret.substituted(pow(key.exponent(degree), -1, 2 * degree))
 
-    def evaluation_key(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        sparse = None
-        if any(sized.key.purpose in (TO_SPARSE, FROM_SPARSE) for sized in self.parameters.keys):
-            sparse = self._embedded(randomness.sparse_secret(self.ring.degree), self._all)
-        for index, sized in enumerate(track(self.parameters.keys, "Making keys")):
-            yield from self._switching_key(sized, sparse).arrays(str(index)).items()
+    def _switching_key(
+        self, sized: SizedKey, sparse: Polynomials | None, seed: bytes | None
+    ) -> SwitchingKey:
+        context, key = self.context, sized.key
+        primes, digits = sized.basis(context.ring), sized.digits(context.ring)
+        old, new = self._secrets(sized, sparse, primes)
+        lifted = old * prod(primes[sized.limbs :])
 
-    def coefficients(self, x: Stack) -> Floats:
-        """What a stack decrypts to, as integers. Overwrites its first part."""
-        count, _, limbs, n = x.shape
-        primes, tables = self.ring.basis(limbs), self.arithmetic.tables
-        self._add_products(x[:, :1], x[:, 1:], self._secret[:, :, :limbs], primes)
-        residues, integers = np.empty((count, limbs, n)), np.zeros((count, n))
-        scaling = tables.residues(pow(n, -1, prod(primes)), primes)
-        self.device.interpolate(residues[:, None], x[:, :1], scaling, tables.basis(primes))
-        inverses = [[centred(pow(p, q - 2, q), q) for q in primes] for p in primes]
-        compose()(integers, residues, np.array(primes, np.float64), np.array(inverses, np.float64))
-        return integers
+        def gadget(some: slice) -> Polynomials:
+            """The old secret times the special modulus on each digit's limbs, and 0 elsewhere."""
+            stack = context.device.empty(len(digits[some]), *old.stack.shape[1:])
+            stack[...] = 0
+            for own, (start, stop) in zip(stack, digits[some], strict=True):
+                own[:, start:stop] = lifted.stack[0, :, start:stop]
+            return Polynomials(context, primes, stack)
 
-    def decrypt(self, response: Arrays, rows: int) -> Values:
-        slots = {}
-        for index, (name, port) in enumerate(self.parameters.outputs.items()):
-            (count, period), primes = port.elements.shape, self.ring.basis(port.limbs)
-            integers = self.coefficients(self.unpacked(response, str(index), count, primes))
-            gap = self.ring.slots // (period * self.parameters.rows)
-            held = encoding.to_slots(integers[:, ::gap] / port.scale)
-            held = ports.by_feature(self.parameters, held, period)
-            if np.abs(integers).max() > prod(primes) * ports.OVERFLOW:
-                held[:] = np.nan
-            slots[name] = held[:, :, :rows]
-        return ports.read_outputs(self.parameters, slots, self.parameters.has_rows_in_runs)
+        name = (key.purpose, key.exponent(context.ring.degree), primes, digits)
+        packed = samples(new, len(digits), gadget, self._own_seed(seed, *name))
+        return SwitchingKey(context, packed, sized)

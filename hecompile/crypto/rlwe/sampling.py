@@ -1,79 +1,82 @@
-"""Every secret and every error term, drawn by SEAL. This module alone reads SEAL's bytes."""
+"""Every secret, error term and seed. No other module draws what has to be unpredictable.
+
+Each call reads AES-256-CTR under a new key from `secrets`. No state outlives a call, so neither
+threads nor forked processes can share any, and no caller can choose a seed.
+"""
 
 import secrets
-from functools import cache
-from math import prod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import seal
+from numba import types, uint64
 from numpy.typing import NDArray
 
-from hecompile.common.arrays import Floats
-from hecompile.crypto.ring.arithmetic import Arithmetic
-from hecompile.crypto.ring.cpu.device import CpuDevice
-from hecompile.crypto.ring.ring import SPARSE_WEIGHT, Ring
+from hecompile.common.arrays import Floats, Indices
+from hecompile.crypto.ring.cpu.keystream import KEY_BYTES, KeyStream
+from hecompile.crypto.ring.cpu.simd import count_ones, load_word, row
+from hecompile.crypto.ring.cpu.team import array, routine
+from hecompile.errors import OptionError
 
-# SEAL draws each coefficient by itself, whatever the ring, so one small ring serves them all.
-_DEGREE = 2048
-_PRIME = 2**32 - 2**20 + 1
+LARGEST_ERROR = 21
+"""An error is the heads among twice this many coins, less this many: SEAL's centred binomial."""
 
-
-def residues(sealed: Any, *shape: int) -> NDArray[np.uint64]:
-    """The numbers of a SEAL key, plaintext or ciphertext: its serialized form ends with them."""
-    blob = sealed.to_bytes() if isinstance(sealed, seal.Plaintext) else sealed.to_string()
-    return np.frombuffer(blob, np.uint64, offset=len(blob) - 8 * prod(shape)).reshape(shape)
+_ERROR_BYTES = -(-2 * LARGEST_ERROR // 8)
 
 
-@cache
-def _context() -> Any:
-    """Of BFV, which draws as CKKS does but leaves its ciphertexts untransformed."""
-    parameters = seal.EncryptionParameters(seal.scheme_type.bfv)
-    parameters.set_poly_modulus_degree(_DEGREE)
-    parameters.set_coeff_modulus([seal.Modulus(_PRIME)])
-    parameters.set_plain_modulus(2)
-    return seal.SEALContext(parameters)
+def seed() -> bytes:
+    """A fresh key for AES-256."""
+    return secrets.token_bytes(KEY_BYTES)
 
 
-@cache
-def _zero_public_key() -> Any:
-    blob = seal.KeyGenerator(_context()).create_public_key().to_string()
-    return _context().from_public_str(blob[: -16 * _DEGREE] + bytes(16 * _DEGREE))
+def _fresh_stream() -> Callable[[int], NDArray[np.uint8]]:
+    return KeyStream(seed()).read
 
 
-@cache
-def _arithmetic() -> Arithmetic:
-    return Arithmetic(Ring(_DEGREE, (_PRIME,), ()), CpuDevice(1))
-
-
-def _drawn(sealed: list[Any], size: int) -> Floats:
-    numbers = np.array([residues(each, size) for each in sealed]).view(np.int64)
-    numbers -= _PRIME * (numbers > _PRIME // 2)
-    return numbers.astype(np.float64)
-
-
-def ternary(count: int) -> Floats:
-    """The coefficients of fresh SEAL secret keys."""
-    keys = [seal.KeyGenerator(_context()).secret_key() for _ in range(-(-count // _DEGREE))]
-    stack, arithmetic, primes = _drawn(keys, _DEGREE)[:, None, None], _arithmetic(), (_PRIME,)
-    scaling = arithmetic.tables.residues(pow(_DEGREE, -1, _PRIME), primes)
-    arithmetic.device.interpolate(stack, stack, scaling, arithmetic.tables.basis(primes))
-    return stack.reshape(-1)[:count]
+@routine(types.float64[::1], array(1, types.uint8))
+def _count_heads(out: Any, coins: Any) -> None:
+    start, mask = row(coins, (0,)), uint64((1 << 2 * LARGEST_ERROR) - 1)
+    for i in range(len(out)):
+        out[i] = count_ones(load_word(start + _ERROR_BYTES * i) & mask) - LARGEST_ERROR
 
 
 def errors(count: int) -> Floats:
-    """Fresh SEAL error terms.
+    """Ring-LWE error terms, of variance 10.5."""
+    out = np.empty(count)
+    _count_heads()(out, _fresh_stream()(_ERROR_BYTES * count + 8))  # The last load is a whole word.
+    return out
 
-    SEAL encrypts zero as `(u * k0 + e0, u * k1 + e1)`, so a public key of zeros leaves the errors.
+
+def uniform(bound: int, count: int) -> Indices:
+    """Integers from 0 to `bound - 1`, for a bound of up to 2**63.
+
+    A word too large to be reduced without bias is rejected.
     """
-    encryptor, size = seal.Encryptor(_context(), _zero_public_key()), 2 * _DEGREE
-    pairs = [encryptor.encrypt_zero() for _ in range(-(-count // size))]
-    return _drawn(pairs, size).reshape(-1)[:count]
+    if not 0 < bound <= 2**63:
+        raise OptionError(f"cannot draw integers below {bound}")
+    word = np.min_scalar_type(bound).type
+    size, read = np.dtype(word).itemsize, _fresh_stream()
+    fairest = word(256**size // bound * bound - 1)
+    kept = np.empty(0, word)
+    while missing := count - len(kept):
+        words = read(size * missing).view(word)
+        kept = np.concatenate([kept, words[words <= fairest]])
+    # numpy divides by a constant many times faster than it takes a remainder.
+    return np.asarray(kept - kept // word(bound) * word(bound), np.int64)
 
 
-def sparse_secret(degree: int) -> Floats:
-    """Bootstrapping's ephemeral secret, the one thing that SEAL cannot draw."""
-    source, secret = secrets.SystemRandom(), np.zeros(degree)
-    for position in source.sample(range(degree), SPARSE_WEIGHT):
-        secret[position] = source.choice((-1, 1))
-    return secret
+def ternary(count: int) -> Floats:
+    """Values of -1, 0 and 1, equally likely."""
+    return uniform(3, count) - 1.0
+
+
+def sparse_ternary(count: int, weight: int) -> Floats:
+    """Zeros, but for `weight` random signs in random places."""
+    if not 0 <= weight <= count:
+        raise OptionError(f"cannot place {weight} signs among {count} values")
+    places = set[int]()
+    while missing := weight - len(places):
+        places.update(uniform(count, missing).tolist())
+    values = np.zeros(count)
+    values[sorted(places)] = 2 * uniform(2, weight) - 1
+    return values

@@ -1,8 +1,14 @@
-"""The names and sizes of key-switching keys."""
+"""Key switching: the names and sizes of its keys, and its steps on any device's stacks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
+from typing import Generic
 
-from hecompile.crypto.ring.ring import Ring
+from hecompile.crypto.ring.arithmetic import Arithmetic
+from hecompile.crypto.ring.automorphisms import GENERATOR
+from hecompile.crypto.ring.device import S
+from hecompile.crypto.ring.ring import MAX_TERMS, SPARSE_DEGREE, Primes, Ring
 
 SQUARE, TO_SPARSE, FROM_SPARSE = "square", "to sparse", "from sparse"
 ROTATE, CONJUGATE = "rotate", "conjugate"
@@ -16,9 +22,15 @@ class Key:
     special: int
     """How many of the ring's special primes it uses."""
     step: int = 0
-    """Of a rotation, in slots."""
+    """Of a rotation, in slots, toward the first."""
     slack: int = 0
     """As in `Ring.digits`."""
+
+    def exponent(self, degree: int) -> int:
+        """The power of `X` that the key puts in place of `X`."""
+        if self.purpose == ROTATE:
+            return pow(GENERATOR, self.step, 2 * degree)
+        return 2 * degree - 1 if self.purpose == CONJUGATE else 1
 
 
 @dataclass(frozen=True)
@@ -31,5 +43,75 @@ class SizedKey:
     def digits(self, ring: Ring) -> list[tuple[int, int]]:
         return ring.digits(self.limbs, self.key.special, self.key.slack)
 
-    def basis(self, ring: Ring) -> tuple[int, ...]:
+    def basis(self, ring: Ring) -> Primes:
         return ring.basis(self.limbs, self.key.special)
+
+    def fits(self, ring: Ring) -> bool:
+        """Whether the ring has the key's primes, and the kernels can sum its digits exactly."""
+        special = self.key.special
+        if not (1 <= self.limbs <= len(ring.primes) and 1 <= special <= len(ring.special)):
+            return False
+        digits = self.digits(ring)
+        return max(len(digits), special, *(stop - start for start, stop in digits)) <= MAX_TERMS
+
+    def is_safe(self, ring: Ring, security: int) -> bool:
+        """A sparse secret is safe only in the ring that was analysed, under the least modulus."""
+        if self.key.purpose != TO_SPARSE:
+            return True
+        return (ring.degree, security, self) == (SPARSE_DEGREE, 128, SizedKey(Key(TO_SPARSE, 1), 1))
+
+
+class Switcher(Generic[S]):
+    """Hybrid key switching. Rotations stay extended, so that one division ends a linear map."""
+
+    def __init__(self, arithmetic: Arithmetic[S]) -> None:
+        self._arithmetic = arithmetic
+
+    def switch(
+        self,
+        digits: S,
+        key: Key,
+        samples: S,
+        before: S,
+        after: S | None = None,
+        out: S | None = None,
+    ) -> S:
+        """`before` plus the switched digits, permuted as the key says, plus `after`; extended.
+
+        A rotation's key is for the secret rotated backwards, so only the result is permuted.
+        """
+        math, tables = self._arithmetic, self._arithmetic.tables
+        count, _, total, n = digits.shape
+        limbs, stored = total - key.special, samples.shape[2]
+        primes = math.ring.basis(limbs, key.special)
+        lift = 1 if before.shape[2] == total else prod(primes[limbs:])
+        out = math.device.empty(count, 2, total, n) if out is None else out
+        math.device.switch(
+            out,
+            digits,
+            samples,
+            tables.indices((*range(limbs), *range(stored - key.special, stored))),
+            before,
+            tables.residues(lift, primes),
+            tables.permutation(key.exponent(math.ring.degree)),
+            after,
+            tables.basis(primes),
+        )
+        return out
+
+    def add_rotations(self, x: S, keys: Sequence[tuple[Key, S]], total: S | None) -> S:
+        """`total` plus each rotation of `x`, all extended. Only the second part of `x` has to
+        leave the extended basis, and only once."""
+        math, special, slack = self._arithmetic, keys[0][0].special, keys[0][0].slack
+        second = math.divide(x[:, 1:], special, x.shape[2] - special)
+        digits = math.decompose(second, special, slack)
+        for key, samples in keys:
+            total = self.switch(digits, key, samples, x[:, :1], total)
+        assert total is not None
+        return total
+
+    def switch_last(self, x: S, key: Key, samples: S, limbs: int, out: S | None = None) -> S:
+        """Switch the last part of `x` into the others, and rescale to `limbs` in one division."""
+        digits = self._arithmetic.decompose(x[:, -1:], key.special, key.slack)
+        extended = self.switch(digits, key, samples, x[:, :-1])
+        return self._arithmetic.divide(extended, key.special, limbs, out)

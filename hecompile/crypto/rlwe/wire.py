@@ -1,85 +1,26 @@
-"""A stack of ciphertexts as it travels: bit-packed, with a seed for a uniform second part.
+"""Ciphertexts to and from the packed form in which they are sent and stored."""
 
-The body lists each part's limbs in turn. A limb lists tile after tile, and a tile lists every
-ciphertext's residues there, each as `residue + p // 2` in `p.bit_length()` bits, little-endian.
+from hecompile.crypto.ring.context import Context
+from hecompile.crypto.ring.device import Region
+from hecompile.crypto.ring.packed import Packed
+from hecompile.crypto.ring.packed import packed_bytes as packed_bytes
+from hecompile.crypto.rlwe.ciphertext import Ciphertext
+from hecompile.errors import OptionError
 
-A seeded limb takes its `i`-th residue in that order from the `i`-th little-endian 64-bit word
-of AES-256-CTR under the seed, modulo p. The counter block is, big-endian, the attempt (32 bits),
-the limb (32) and `i // 2` (64). A word too large to reduce without bias is replaced by the same
-word of the next attempt.
-"""
-
-import struct
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
-
-import numpy as np
-from numpy.typing import NDArray
-
-from hecompile.common.arrays import Arrays
-from hecompile.errors import FileError
-
-SEED_BYTES = 32
 INPUT = "input"
-"""The name of the stack in an encrypted input's arrays."""
-Words = NDArray[np.uint64]
+"""The name under which an encrypted input's arrays are stored."""
 
 
-def counter_block(attempt: int, limb: int, word: int) -> bytes:
-    return struct.pack(">IIQ", attempt, limb, word // 2)
+def pack(ciphertext: Ciphertext) -> Packed:
+    if len(ciphertext.parts) != 2:
+        raise OptionError("only a ciphertext of two parts can be packed; relinearize it first")
+    return ciphertext.context.device.pack(ciphertext.stack, ciphertext.primes)
 
 
-def largest_fair_word(prime: int) -> int:
-    return 2**64 // prime * prime - 1
-
-
-def packed_bytes(count: int, degree: int, primes: tuple[int, ...]) -> int:
-    """The size of one part."""
-    return count * degree // 8 * sum(prime.bit_length() for prime in primes)
-
-
-@dataclass(frozen=True, eq=False)
-class Packed:
-    count: int
-    degree: int
-    primes: tuple[int, ...]
-    tile: int
-    body: Words
-    seed: bytes | None
-
-    @classmethod
-    def blank(
-        cls, count: int, degree: int, primes: tuple[int, ...], tile: int, seed: bytes | None
-    ) -> "Packed":
-        words = packed_bytes(count, degree, primes) // 8 * (2 if seed is None else 1)
-        return cls(count, degree, primes, tile, np.empty(words, np.uint64), seed)
-
-    @classmethod
-    def read(
-        cls, arrays: Arrays, name: str, count: int, degree: int, primes: tuple[int, ...], tile: int
-    ) -> "Packed":
-        """Kernels trust their sizes, so whatever arrives is checked here."""
-        body, seed = arrays.get(f"{name}.body"), arrays.get(f"{name}.seed")
-        words = packed_bytes(count, degree, primes) // 8 * (2 if seed is None else 1)
-        if body is None or body.dtype != np.uint64 or body.shape != (words,):
-            raise FileError("the encrypted data has the wrong size for this program")
-        if seed is not None and seed.nbytes != SEED_BYTES:
-            raise FileError("the encrypted data has a seed of the wrong size")
-        seed_bytes = None if seed is None else seed.tobytes()
-        return cls(count, degree, primes, tile, np.ascontiguousarray(body), seed_bytes)
-
-    def arrays(self, name: str) -> Arrays:
-        seed = {} if self.seed is None else {f"{name}.seed": np.frombuffer(self.seed, np.uint8)}
-        return {f"{name}.body": self.body, **seed}
-
-    @cached_property
-    def _bits_before(self) -> list[int]:
-        return [0, *accumulate(prime.bit_length() for prime in self.primes * 2)]
-
-    def words(self, part: int, limb: int, start: int, stop: int) -> Words:
-        """The packed residues at positions `start` to `stop`, which are multiples of the tile."""
-        before = self._bits_before[part * len(self.primes) + limb] * self.degree
-        bits = self.primes[limb].bit_length()
-        first, last = (self.count * (before + bits * at) // 64 for at in (start, stop))
-        return self.body[first:last]
+def unpack(context: Context, packed: Packed) -> Ciphertext:
+    limbs, degree = len(packed.primes), context.ring.degree
+    if packed.degree != degree or not set(packed.primes) <= set(context.ring.every_prime):
+        raise OptionError("the packed ciphertext belongs to another ring")
+    stack = context.device.empty(packed.count, 2, limbs, degree)
+    context.device.unpack(stack, packed, Region(range(limbs), range(degree)))
+    return Ciphertext(context, packed.primes, stack)

@@ -6,7 +6,6 @@ import pytest
 from hecompile.backends.ckks.lower import lower
 from hecompile.circuits.ckks import machine
 from hecompile.circuits.ckks.instructions import Circuit
-from hecompile.crypto.ring.arithmetic import Arithmetic
 from hecompile.runtime.formats.records import restore
 from hecompile.runtime.schemes import ckks as scheme
 from tests.backends.ckks.test_lower import convolution, dense, square_network
@@ -22,17 +21,17 @@ def test_a_final_request_keeps_no_weights_and_gives_the_same_bits(monkeypatch, p
     client = scheme.Client(circuit.parameters)
     holder = client.key_holder(client.make_secret())
     evaluator = scheme.Server(circuit).evaluator(dict(holder.evaluation_key()), "cpu", 2)
-    request, encoded, encode = {"x": holder.encrypt("x", rows[:8])}, [], Arithmetic.encode
+    request, encoded, encode = {"x": holder.encrypt("x", rows[:8])}, [], machine.encode_periodic
 
-    def counting(self, values, *form):
+    def counting(arithmetic, values, *form):
         encoded.append(len(values))
-        return encode(self, values, *form)
+        return encode(arithmetic, values, *form)
 
     def run(final):
         encoded.clear()
         return evaluator.run(request, final)["0.body"], sum(encoded), max(encoded, default=0)
 
-    monkeypatch.setattr(Arithmetic, "encode", counting)
+    monkeypatch.setattr(machine, "encode_periodic", counting)
     monkeypatch.setattr(machine, "PORTION_BYTES", portion)
     bodies, totals, largest = zip(*map(run, (True, False, True)), strict=True)
     assert np.array_equal(bodies[0], bodies[1]) and np.array_equal(bodies[1], bodies[2])

@@ -8,13 +8,12 @@ import pytest
 from hecompile.backends.ckks.layout.layouts import Frame
 from hecompile.backends.ckks.lower import Study, lower, searches
 from hecompile.circuits.ckks import gpu_evaluator as evaluator
+from hecompile.circuits.ckks.client import KeyHolder, make_secret
 from hecompile.circuits.ckks.evaluator import Evaluator
 from hecompile.circuits.ckks.gpu_evaluator import CudaEvaluator, cuda_machine
 from hecompile.circuits.ckks.instructions import ROTATE, Circuit
 from hecompile.circuits.ckks.machine import Machine
 from hecompile.crypto.ring.cpu.device import CpuDevice
-from hecompile.crypto.rlwe import sampling as randomness
-from hecompile.crypto.rlwe.keys import KeyHolder
 from hecompile.errors import ResourceError
 from hecompile.ir.graph import Graph, Input, Multiply
 from hecompile.ir.interpreter import evaluate
@@ -44,8 +43,7 @@ class Session:
     """One client's keys on both devices."""
 
     def __init__(self, circuit, machine):
-        secret = {"secret": randomness.ternary(circuit.parameters.ring.degree)}
-        self.holder = KeyHolder(circuit.parameters, secret)
+        self.holder = KeyHolder(circuit.parameters, make_secret(circuit.parameters))
         key = dict(self.holder.evaluation_key())
         self.cpu = Evaluator(Machine(circuit, CpuDevice(2)), key)
         self.gpu = CudaEvaluator(machine, key)
@@ -77,15 +75,15 @@ def test_one_row_with_rotations_becomes_a_graph(simulated):
     assert others and not any(block.any() for block in others)
 
 
-def test_a_batch_streams_in_windows(simulated, monkeypatch):
+def test_a_batch_streams_in_regions(simulated, monkeypatch):
     monkeypatch.setattr(evaluator, "STREAMING_BYTES", 0)
     graph, circuit = tiny(128, 64, 3, 2, 1)
     machine = cuda_machine(circuit, simulated, 2)
     machine.device.scratch_bytes = machine.device.batch_bytes = 1
     Session(circuit, machine).check(graph, samples(graph)["x"])
-    windows = 2 * circuit.parameters.inputs["x"].limbs
-    assert simulated.launches.count("hecompile_expand") >= windows
-    assert simulated.launches.count("cublas") == 2 * windows
+    regions = 2 * circuit.parameters.inputs["x"].limbs
+    assert simulated.launches.count("hecompile_expand") >= regions
+    assert simulated.launches.count("cublas") == 2 * regions
 
 
 @pytest.mark.parametrize("cause", ["cublas", "weights", "memory"])
@@ -110,6 +108,24 @@ def test_running_out_of_memory_is_explained(simulated):
         cuda_machine(replace(circuit, working_bytes=simulated.free_bytes), simulated, 2)
     simulated.free_bytes = 1000
     with pytest.raises(ResourceError, match="GPU ran out of memory"):
+        session.check(graph, samples(graph)["x"][:1])
+
+
+def test_a_server_counts_the_cards_memory_and_not_the_hosts(simulated):
+    _, circuit = tiny(64, 1, 4, 4, 2)
+    keys = circuit.parameters.expanded_key_bytes
+    for machine in (None, cuda_machine(circuit, simulated, 1)):
+        simulated.free_bytes = 2**20
+        working, each_key, free = evaluator.card_needs(circuit, simulated, machine)
+        assert working > circuit.working_bytes and free == 2**20
+        assert keys < each_key <= keys + free // 16
+
+
+def test_a_forked_process_is_told_that_it_cannot_use_the_card(simulated, monkeypatch):
+    graph, circuit = tiny(64, 1, 4, 4, 2)
+    session = Session(circuit, cuda_machine(circuit, simulated, 2))
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.raises(ResourceError, match="spawn"):
         session.check(graph, samples(graph)["x"][:1])
 
 

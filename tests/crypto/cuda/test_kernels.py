@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from hecompile.circuits.ckks.instructions import CONJUGATE, ROTATE, SQUARE, IntegerMatrix, Key
+from hecompile.crypto.ckks.plaintexts import encode_periodic
+from hecompile.crypto.ring import packed as wire
 from hecompile.crypto.ring.arithmetic import Arithmetic
 from hecompile.crypto.ring.cpu.device import CpuDevice
 from hecompile.crypto.ring.cuda import matrices
 from hecompile.crypto.ring.cuda.card import Card
 from hecompile.crypto.ring.cuda.device import CudaDevice
-from hecompile.crypto.ring.device import Window
-from hecompile.crypto.rlwe import wire
-from hecompile.crypto.rlwe.wire import Packed
+from hecompile.crypto.ring.device import Region
+from hecompile.crypto.ring.matrix import IntegerMatrix
+from hecompile.crypto.ring.packed import Packed
+from hecompile.crypto.rlwe.switching import CONJUGATE, ROTATE, SQUARE, Key, Switcher
 from tests.support.ckks import column, make_ring, random_stack
 
 DEGREES = [64, *(pytest.param(2**bits, marks=pytest.mark.gpu) for bits in (10, 11, 13, 16, 17))]
@@ -70,7 +72,7 @@ def test_slices_are_assigned(both):
 @pytest.mark.parametrize("is_short", [True, False])
 def test_encoding(both, is_short, scale):
     values = np.random.default_rng(0).normal(size=(2, 4 if is_short else both.ring.slots))
-    both.compare(lambda math: math.encode(values, 1, scale, both.ring.primes))
+    both.compare(lambda math: encode_periodic(math, values, 1, scale, both.ring.primes))
 
 
 @pytest.mark.parametrize("special", [1, 2])
@@ -123,7 +125,7 @@ def test_sums_of_products_and_biases(both, repeat, overwrite):
 )
 def test_key_switch(both, key, digits, parts, has_after):
     def operation(math, x, samples, before, after):
-        return math.switch(
+        return Switcher(math).switch(
             x[:, :digits], key, samples[:digits], before, after if has_after else None
         )
 
@@ -171,7 +173,7 @@ def test_packing(both):
     ("is_seeded", "is_resident", "limit"),
     [(False, False, None), (False, True, None), (True, False, None), (True, True, 2**63 + 2**31)],
 )
-def test_unpacking_a_window(both, monkeypatch, is_seeded, is_resident, limit):
+def test_unpacking_a_region(both, monkeypatch, is_seeded, is_resident, limit):
     if limit:  # rejects every other word
         monkeypatch.setattr(wire, "largest_fair_word", lambda _: limit)
     n, seed = max(both.ring.degree, 256), bytes(range(32)) if is_seeded else None
@@ -183,7 +185,7 @@ def test_unpacking_a_window(both, monkeypatch, is_seeded, is_resident, limit):
     def operation(math):
         out = math.device.empty(2, 2, 2, n // 2)
         here = both.gpu.lodge(packed) if is_resident and math.device is both.gpu else packed
-        math.device.unpack(out, here, Window(range(1, 3), range(n // 2, n)))
+        math.device.unpack(out, here, Region(range(1, 3), range(n // 2, n)))
         return out
 
     both.compare(operation)

@@ -69,7 +69,10 @@ def test_machine_code_is_kept_where_it_can_be(monkeypatch, tmp_path):
     kernel = KERNELS["hecompile_assign"]
     (tmp_path / "file").touch()
     for folder in (tmp_path / "file", tmp_path):
-        monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+        monkeypatch.setenv("NUMBA_CACHE_DIR", str(folder))
         code = machine_code.machine_code(kernel, 80)
+    (entry,) = tmp_path.glob("hecompile/*")
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert machine_code.machine_code(kernel, 80) == code
     monkeypatch.delattr(machine_code, "ptx")
     assert machine_code.machine_code(kernel, 80) == code

@@ -3,15 +3,15 @@
 import ctypes
 import mmap
 import sys
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from hecompile.common.arrays import Floats
+from hecompile.common.forking import ForkSafeLock
 from hecompile.common.resources import total_memory
 
 IDLE_BYTES = 3 << 29
@@ -46,14 +46,13 @@ class _Arena:
 
     def __init__(self) -> None:
         self._ends: dict[int, int] = {}  # of the buffers that are out, by their starts
-        self._lock = threading.Lock()
-
-    @cached_property
-    def _space(self) -> memoryview:
-        return _aligned(min(IDLE_BYTES, total_memory() // 4), _HUGE_PAGE)
+        self._lock = ForkSafeLock()
+        self._space = memoryview(b"")
 
     def lend(self, size: int) -> _Loan:
         with self._lock:
+            if not len(self._space):
+                self._space = _aligned(min(IDLE_BYTES, total_memory() // 4), _HUGE_PAGE)
             start = 0
             for taken, end in sorted(self._ends.copy().items()):
                 if start + size <= taken:
@@ -66,9 +65,11 @@ class _Arena:
 
 
 class Pool:
+    """Lends stacks, and takes each back when its last view goes."""
+
     def __init__(self) -> None:
         self._idle: defaultdict[int, list[memoryview]] = defaultdict(list)
-        self._slab, self._lock, self._arena = memoryview(b""), threading.Lock(), _Arena()
+        self._slab, self._lock, self._arena = memoryview(b""), ForkSafeLock(), _Arena()
 
     def _allocate(self, size: int) -> memoryview:
         """Numpy asks for huge pages only for large arrays, so small ones are cut from a slab."""

@@ -15,7 +15,6 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from hecompile.circuits.ckks.instructions import IntegerMatrix
 from hecompile.common.arrays import Floats, Indices
 from hecompile.crypto.ring.cpu.simd import (
     LANES,
@@ -36,6 +35,7 @@ from hecompile.crypto.ring.cpu.simd import (
     store_sums,
 )
 from hecompile.crypto.ring.cpu.team import array, inlined, kernel, next_job
+from hecompile.crypto.ring.matrix import IntegerMatrix
 from hecompile.crypto.ring.modular import MAX_PRIME_BITS, fma, multiply, reduce
 
 LARGEST_DIGIT = 2**15 - 1

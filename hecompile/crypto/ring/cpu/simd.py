@@ -140,6 +140,9 @@ def observe(builder: Any, address: Any) -> Any:
     return builder.load_atomic(builder.inttoptr(address, _INT64.as_pointer()), "acquire", 8)
 
 
+count_ones = _primitive(types.int64, types.uint64)(lambda builder, word: builder.ctpop(word))
+swap_bytes = _primitive(types.uint64, types.int64)(lambda builder, word: builder.bswap(word))
+
 SCRATCH_BYTES = 8192
 
 

@@ -90,7 +90,7 @@ def next_job(board: Any, seen: int, jobs: int, finished: int) -> int:
 
 
 class Team:
-    """Led by one thread at a time."""
+    """`size` threads, the caller included. One thread at a time may `launch`; any may `share`."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -123,19 +123,22 @@ class Team:
 
     def share(self, function: Callable[[T], None], items: Iterable[T]) -> None:
         """Call `function` on every item, for work that is coarse already."""
-        queue = iter(list(items))
+        work = list(items)
+        queue = iter(work)
 
         def drain() -> None:
-            for item in queue:
-                function(item)
+            try:
+                for item in queue:
+                    function(item)
+            finally:
+                deque(queue, maxlen=0)  # After a failure, the other threads stop too.
 
         self._launches += 1
         self._bell[0] = self._launches  # calls off the helpers that still wait for a kernel
-        helpers = [self._pool.submit(drain) for _ in self._helpers]
+        helpers = [self._pool.submit(drain) for _ in self._helpers[: max(0, len(work) - 1)]]
         try:
             drain()
         finally:
-            deque(queue, maxlen=0)
             for helper in helpers:
                 if not helper.cancel():
                     helper.result()

@@ -1,1 +1,1 @@
-"""The CKKS kernels for NVIDIA GPUs. numba-cuda compiles them, and CuPy drives the card."""
+"""The device for NVIDIA GPUs. numba-cuda compiles its kernels, and CuPy drives the card."""

@@ -3,6 +3,7 @@
 All work goes to one stream, so memory may be reused as soon as the host has let go of it.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -49,6 +50,7 @@ class Card:
     def __init__(self, cuda: Any, threads: int) -> None:
         """`cuda` is the module `cupy.cuda`. `threads` share the copying into pinned memory."""
         self._cuda, self._device, self._pool = cuda, cuda.Device(0), cuda.MemoryPool()
+        self._process = os.getpid()
         with self._device, self._reporting():
             self._work, self._copies = (cuda.Stream(non_blocking=True) for _ in range(2))
             self._slots = cycle([self._slot() for _ in range(_SLOTS)])
@@ -83,10 +85,16 @@ class Card:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise ResourceError(
+                "a forked process cannot use its parent's GPU; start it with multiprocessing's "
+                "'spawn' method, and make the server there"
+            )
         with self._reporting(), self._device, self._work:
             yield
 
     def free_bytes(self) -> int:
+        """The driver's free memory, and what this process holds for reuse."""
         return int(self._cuda.runtime.memGetInfo()[0] + self._pool.free_bytes())
 
     def allocate(self, size: int) -> Any:

@@ -8,21 +8,21 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from hecompile.circuits.ckks.instructions import IntegerMatrix
 from hecompile.common.arrays import Indices
+from hecompile.crypto.ring import packed as wire
 from hecompile.crypto.ring.cuda import aes, matrices, pointwise, transform
 from hecompile.crypto.ring.cuda import bit_packing as packing
 from hecompile.crypto.ring.cuda.card import Card
 from hecompile.crypto.ring.cuda.kernel import Argument, Kernel, grid
 from hecompile.crypto.ring.cuda.view import View, dense_strides
-from hecompile.crypto.ring.device import Basis, Conversion, Stack, Uploaded, Window
-from hecompile.crypto.rlwe import wire
-from hecompile.crypto.rlwe.wire import Packed
+from hecompile.crypto.ring.device import Basis, Conversion, Region, Uploaded
+from hecompile.crypto.ring.matrix import IntegerMatrix
+from hecompile.crypto.ring.packed import Packed
 
 T = TypeVar("T")
 
-_SCRATCH_SHARE = 16  # of the card's memory, for what one window or one batch needs
-_WINDOW_GROWTH = 4  # a window's scratch, with the pieces of a split product, over its results
+_SCRATCH_SHARE = 16  # of the card's memory, for what one region or one batch needs
+_REGION_GROWTH = 4  # a region's scratch, with the pieces of a split product, over its results
 _SWITCH_GROWTH = 32  # the digits and sums of a key switch, over its input
 
 
@@ -65,10 +65,10 @@ class CudaDevice:
     def free_bytes(self) -> int:
         return self.card.free_bytes() - self.scratch_bytes
 
-    def empty(self, count: int, parts: int, limbs: int, n: int, lasting: bool = False) -> Stack:
+    def empty(self, count: int, parts: int, limbs: int, n: int, *, lasting: bool = False) -> View:
         return self._allocate((int(count), int(parts), int(limbs), int(n)), np.float64)
 
-    def discard(self, x: Stack) -> None:
+    def discard(self, x: View) -> None:
         """Device memory is freed a whole stack at a time."""
 
     def upload(self, array: NDArray[Any]) -> Uploaded:
@@ -76,13 +76,13 @@ class CudaDevice:
         self.card.send(view.address, array)
         return view
 
-    def windows(self, limbs: int, degree: int, tile: int, width: int) -> Sequence[Window]:
+    def regions(self, limbs: int, degree: int, tile: int, width: int) -> Sequence[Region]:
         """A limb at a time, so that one is computed while the next is sent."""
         n = degree
-        while n > tile and 8 * n * width * _WINDOW_GROWTH > self.scratch_bytes:
+        while n > tile and 8 * n * width * _REGION_GROWTH > self.scratch_bytes:
             n //= 2
         starts = range(0, degree, n)
-        return [Window(range(i, i + 1), range(k, k + n)) for i in range(limbs) for k in starts]
+        return [Region(range(i, i + 1), range(k, k + n)) for i in range(limbs) for k in starts]
 
     def each(self, function: Callable[[T], None], items: Sequence[T]) -> None:
         for item in items:
@@ -105,15 +105,15 @@ class CudaDevice:
         body = self.card.fetch(cast(View, packed.body).address, packed.body.shape, np.uint64)
         return Packed(packed.count, packed.degree, packed.primes, packed.tile, body, None)
 
-    def unpack(self, out: Stack, packed: Packed, window: Window) -> None:
-        start, stop, tile = window.positions.start, window.positions.stop, packed.tile
+    def unpack(self, out: View, packed: Packed, region: Region) -> None:
+        start, stop, tile = region.positions.start, region.positions.stop, packed.tile
         count, n = len(out), stop - start
         if isinstance(packed, Resident):
             keys = packed.round_keys
         else:
             keys = None if packed.seed is None else self.upload(aes.round_keys(packed.seed))
-        for limb in window.limbs:
-            p, target = packed.primes[limb], out[:, :, limb - window.limbs.start]
+        for limb in region.limbs:
+            p, target = packed.primes[limb], out[:, :, limb - region.limbs.start]
             if keys is not None:  # first, so that it runs while the other part is sent
                 limit = divmod(wire.largest_fair_word(p), 2**32)
                 operands = (target[:, 1], self._aes_tables, keys, limb, start, tile, *limit, p)
@@ -125,7 +125,7 @@ class CudaDevice:
                 form = (tile, p.bit_length(), p)
                 self._launch(packing.unpack, (count, 1, 1, n), target[:, part], words, *form)
 
-    def pack_resident(self, x: Stack, primes: tuple[int, ...]) -> Resident:
+    def pack_resident(self, x: View, primes: tuple[int, ...]) -> Resident:
         count, _, _, n = x.shape
         body: Any = self._allocate((2 * wire.packed_bytes(count, n, primes) // 8,), np.int64)
         packed = Resident(count, n, primes, n, body, None)
@@ -135,7 +135,7 @@ class CudaDevice:
             self._launch(packing.pack, shape, words, x[:, part, limb], p.bit_length(), p)
         return packed
 
-    def pack(self, x: Stack, primes: tuple[int, ...]) -> Packed:
+    def pack(self, x: View, primes: tuple[int, ...]) -> Packed:
         return self.retrieve(self.pack_resident(x, primes))
 
     def _transform(
@@ -149,27 +149,27 @@ class CudaDevice:
             tables = (basis.primes, basis.ids, basis.twiddles)
             self.card.launch(kernel, blocks, (out, *operands, *tables, *stage))
 
-    def interpolate(self, out: Stack, x: Stack, factors: Uploaded, basis: Basis) -> None:
+    def interpolate(self, out: View, x: View, factors: Uploaded, basis: Basis) -> None:
         self._transform(transform.interpolate, -1, basis, out, x, factors)
 
     def convert(
-        self, out: Stack, coefficients: Stack, addend: Stack | None, conversion: Conversion
+        self, out: View, coefficients: View, addend: View | None, conversion: Conversion
     ) -> None:
         c = conversion
         tables = (c.spans, c.weights, c.factors, c.inverses)
         self._transform(transform.convert, 1, c.target, out, coefficients, addend, *tables)
 
     def tensor(
-        self, out: Stack, left: Stack, right: Stack, factor: int, addend: Stack | None, basis: Basis
+        self, out: View, left: View, right: View, factor: int, addend: View | None, basis: Basis
     ) -> None:
         operands = (out, left, right, addend, factor, basis.primes)
         self._launch(pointwise.tensor, out[:, :1].shape, *operands)
 
     def accumulate(
         self,
-        out: Stack,
-        source: Stack,
-        plains: Stack,
+        out: View,
+        source: View,
+        plains: View,
         starts: Uploaded,
         products: Uploaded,
         overwrite: bool,
@@ -179,7 +179,7 @@ class CudaDevice:
         operands = (out, source, plains, run_bits, starts, products, overwrite, basis.primes)
         self._launch(pointwise.accumulate, shape, *operands)
 
-    def add_plain(self, x: Stack, plains: Stack, choice: Uploaded, basis: Basis) -> None:
+    def add_plain(self, x: View, plains: View, choice: Uploaded, basis: Basis) -> None:
         operands = (x, plains, _run_bits(x.shape[3], plains), choice, basis.primes)
         self._launch(pointwise.add_plain, x[:, :1].shape, *operands)
 
@@ -188,14 +188,14 @@ class CudaDevice:
 
     def switch(
         self,
-        out: Stack,
-        digits: Stack,
-        key: Stack,
+        out: View,
+        digits: View,
+        key: View,
         key_limbs: Uploaded,
-        before: Stack,
+        before: View,
         lifts: Uploaded,
         permutation: Uploaded | None,
-        after: Stack | None,
+        after: View | None,
         basis: Basis,
     ) -> None:
         operands = (digits, key, key_limbs, before, lifts, permutation, after)
@@ -211,7 +211,7 @@ class CudaDevice:
         return matrices.Sparse(plains, *(self.upload(each.astype(np.int64)) for each in indices))
 
     def matrix_product(
-        self, out: Stack, x: Stack, matrix: Uploaded, biases: Uploaded | None, basis: Basis
+        self, out: View, x: View, matrix: Uploaded, biases: Uploaded | None, basis: Basis
     ) -> None:
         rows, parts, limbs, n = out.shape
         x = x[:, :parts, :limbs]

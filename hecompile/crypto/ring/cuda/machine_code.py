@@ -1,9 +1,7 @@
 """From a kernel to PTX, and on to one architecture's machine code, which is kept on disk."""
 
 import hashlib
-import os
 import re
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,12 +11,11 @@ from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import cuda
 from numba.cuda import types
 
-from hecompile.common.disk import replacing
+from hecompile.common import kernel_cache
 from hecompile.common.progress import announce
 from hecompile.crypto.ring import modular
 from hecompile.crypto.ring.cpu import simd  # tells numba that `modular.fma` is LLVM's
 from hecompile.crypto.ring.cuda.kernel import MOST_THREADS, Array, Kernel, Parameter
-from hecompile.errors import FileError
 
 
 def _numba_type(kind: Parameter) -> Any:
@@ -52,14 +49,10 @@ def _source_digest() -> str:
 
 
 def machine_code(kernel: Kernel, architecture: int) -> bytes:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    path = caches / "hecompile" / _source_digest() / f"{kernel.name}.sm_{architecture}.cubin"
-    with suppress(OSError):
-        return path.read_bytes()
+    name = kernel_cache.entry_name(kernel.name, (_source_digest(), architecture))
+    if code := kernel_cache.load(name):
+        return code
     announce("Compiling kernels for this GPU (first run only)")
     code = assemble(ptx(kernel, architecture), architecture)
-    with suppress(OSError, FileError):  # without a cache, each process compiles for itself
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(code)
+    kernel_cache.save(name, code)
     return code

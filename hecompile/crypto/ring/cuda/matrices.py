@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hecompile.circuits.ckks.instructions import IntegerMatrix
 from hecompile.common.arrays import Floats
 from hecompile.crypto.ring.cuda.kernel import FLOATS, STACK, Array, kernel, place
 from hecompile.crypto.ring.cuda.view import View
+from hecompile.crypto.ring.matrix import IntegerMatrix
 from hecompile.crypto.ring.modular import fma, multiply, nearest, reduce
 
 _MOST_ZEROS_PER_WEIGHT = 64  # about where cuBLAS should stop paying, by counting instructions

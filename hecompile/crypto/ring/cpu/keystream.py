@@ -1,0 +1,43 @@
+"""The key stream of AES-256-CTR, from `cryptography`."""
+
+from functools import cache
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+
+KEY_BYTES, BLOCK_BYTES = 32, 16
+_PIECE_BYTES = 1 << 16
+
+
+@cache
+def _zeros() -> memoryview:
+    return memoryview(bytes(_PIECE_BYTES))
+
+
+def with_slack(size: int) -> NDArray[np.uint8]:
+    """Room for `size` bytes of a cipher's output, which asks for a block more than it writes."""
+    return np.empty(size + BLOCK_BYTES, np.uint8)
+
+
+class KeyStream:
+    """Read in order, from the block `counter` on."""
+
+    def __init__(self, key: bytes, counter: bytes = bytes(BLOCK_BYTES)) -> None:
+        self._cipher = Cipher(algorithms.AES256(key), modes.CTR(counter)).encryptor()
+
+    def seek(self, counter: bytes) -> None:
+        self._cipher.reset_nonce(counter)
+
+    def read(self, size: int, space: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+        """The next `size` bytes; at the start of `space`, from `with_slack`, if it is given."""
+        space = with_slack(size) if space is None else space
+        for start in range(0, size, _PIECE_BYTES):
+            self._cipher.update_into(_zeros()[: size - start], space.data[start:])
+        return space[:size]
+
+
+def blocks_at(key: bytes, counters: NDArray[np.uint8], space: NDArray[np.uint8]) -> None:
+    """Write the stream's blocks at any `counters` to `space`, in one call rather than a seek for
+    each run of them. A block of the stream is by definition the encryption of its counter."""
+    Cipher(algorithms.AES256(key), modes.ECB()).encryptor().update_into(counters.data, space.data)
