@@ -2,10 +2,11 @@
 
 import json
 import shlex
+import sys
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -38,6 +39,22 @@ class Security(StrEnum):
     bits_256 = "256"
 
 
+def fixed_values(assignments: list[str] | None) -> dict[str, Any]:
+    """The values of `--fix NAME=VALUE`. A value is JSON, or else text."""
+    values = {}
+    for assignment in assignments or ():
+        name, equals, text = assignment.partition("=")
+        if not equals or name in values:
+            raise typer.BadParameter(
+                f"{assignment!r} must be NAME=VALUE, and name each input once", param_hint="--fix"
+            )
+        try:
+            values[name] = json.loads(text)
+        except ValueError:
+            values[name] = text
+    return values
+
+
 def compile_model(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
     output: Annotated[
@@ -56,10 +73,17 @@ def compile_model(
     ] = 1,
     tolerance: Annotated[
         float,
-        typer.Option(help="The share of predictions that may change, or the relative RMS error."),
+        typer.Option(
+            help="The share of predictions that may change, and a quantity's RMS error as a share "
+            "of its standard deviation."
+        ),
     ] = 0.01,
     task: Annotated[
-        Task | None, typer.Option(show_default="from the outputs", help="How to judge accuracy.")
+        Task | None,
+        typer.Option(
+            show_default="from the outputs",
+            help="What the outputs mean. Raw values are held to both promises.",
+        ),
     ] = None,
     backend: Annotated[Backend, typer.Option(help="The encryption scheme.")] = Backend.auto,
     quantize: Annotated[
@@ -80,7 +104,25 @@ def compile_model(
             parser=options.parse_size,
             metavar="SIZE",
             show_default="three fifths of this machine's",
-            help="The server's memory, such as 16GB.",
+            help="The server's memory, such as 16GB. The compiler keeps within it too.",
+        ),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", show_default="all", help="Compile this output. Repeat it for several."
+        ),
+    ] = None,
+    fix: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Make an input a constant, such as rate=16000."),
+    ] = None,
+    parameters_from: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PROGRAM",
+            help="An earlier program, whose parameters to keep if they will do, so that its "
+            "clients' keys stay good.",
         ),
     ] = None,
     as_json: options.Json = False,
@@ -89,6 +131,8 @@ def compile_model(
     folder = output or model.parent / f"{model.stem}.fhe"
     if folder.exists() and not folder.is_dir():
         raise FileError(f"cannot write into {folder}: it is a file; name a folder with -o")
+    fixed = fixed_values(fix)
+    earlier = _key_parameters(parameters_from) if parameters_from else None
     with showing_progress():
         program = hecompile.compile(
             model,
@@ -102,8 +146,16 @@ def compile_model(
             security=int(security),
             public_key=public_key,
             memory_bytes=memory,
+            outputs=outputs or None,
+            fixed=fixed,
+            parameters_from=parameters_from,
         )
     program.save(folder)
+    if earlier:
+        verdict = "The earlier parameters did not do for this model; clients will make new keys."
+        if _key_parameters(program) == earlier:
+            verdict = f"Keys made for {parameters_from} stay good."
+        print(printable(verdict), file=sys.stderr)
     if as_json:
         print(json.dumps(asdict(program.report)))
         return
@@ -114,6 +166,12 @@ def compile_model(
 
     Console().print(summary(program.report))
     print(printable(f"Wrote {folder}. Try it: hecompile predict {shlex.quote(str(folder))} INPUT"))
+
+
+def _key_parameters(source: "hecompile.Program | Path") -> str:
+    from hecompile.runtime.program import client_file
+
+    return client_file(source).key_parameters
 
 
 def predict(

@@ -1,11 +1,18 @@
 """The options of `compile`, checked before any work."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from math import isfinite
 from numbers import Integral, Real
+from os import PathLike
 from typing import Any
 
+import numpy as np
+
 from hecompile.errors import OptionError
+from hecompile.runtime.formats.program_files import ClientProgram
+from hecompile.runtime.program import Program, client_file
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "task": (None, "classification", "regression"),
@@ -18,6 +25,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class Options:
+    """The keywords of `compile`, which its docstring explains."""
+
     input_range: tuple[float, float] | None
     batch_size: int
     tolerance: float
@@ -27,6 +36,10 @@ class Options:
     security: int
     public_key: bool | None
     memory_bytes: int | None
+    outputs: tuple[str, ...] | None = None
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """A number, text or nested list for each input that is a constant."""
+    parameters_from: ClientProgram | None = None
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
@@ -43,6 +56,12 @@ class Options:
         given["memory_bytes"] = None if memory is None else _positive("memory_bytes", memory)
         if given["input_range"] is not None:
             given["input_range"] = _range(given["input_range"])
+        given["outputs"] = _names(given.get("outputs"))
+        given["fixed"] = _constants(given.get("fixed"))
+        if (earlier := given.get("parameters_from")) is not None:
+            if not isinstance(earlier, Program | str | PathLike):
+                raise _refusal("parameters_from", earlier, "a program, or the path of one")
+            given["parameters_from"] = client_file(earlier)
         if given["backend"] == "tfhe" and given["quantize"] == "pow2":
             raise OptionError(
                 "--quantize pow2 is for CKKS, and TFHE quantizes by itself; leave one of them out"
@@ -68,6 +87,26 @@ def _range(value: Any) -> tuple[float, float]:
     if not (_is_number(low) and _is_number(high) and low < high):
         raise _refusal("input_range", value, "two finite numbers, the lower first")
     return float(low), float(high)
+
+
+def _names(value: Any) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise _refusal("outputs", value, "a list of one or more names")
+    return tuple(dict.fromkeys(names))
+
+
+def _constants(value: Any) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
+        with suppress(ValueError):  # Ragged lists.
+            arrays = {name: np.asarray(constant) for name, constant in value.items()}
+            if all(array.size and array.dtype.kind in "biufU" for array in arrays.values()):
+                return {name: array.tolist() for name, array in arrays.items()}
+    raise _refusal("fixed", value, "a number, text or array for each of some inputs' names")
 
 
 def _refusal(name: str, value: Any, wanted: str) -> OptionError:

@@ -1,13 +1,14 @@
 """The compiler, top to bottom."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
+from typing import Any
 
 import onnx
 
 from hecompile.common.progress import announce
 from hecompile.compiler.calibration import Calibration, row_shapes, with_column_names
-from hecompile.compiler.describe import describe
+from hecompile.compiler.describe import with_report
 from hecompile.compiler.grid import start
 from hecompile.compiler.job import Job
 from hecompile.compiler.lowering import lower_to_ckks, lower_to_tfhe
@@ -15,7 +16,6 @@ from hecompile.compiler.options import Options
 from hecompile.compiler.steps import approximate, fuse, hand_to_client, round_weights
 from hecompile.errors import AccuracyError, Error, ModelError
 from hecompile.frontend import import_model
-from hecompile.report.page import page
 from hecompile.runtime.program import Program
 
 _STEPS: dict[str, tuple[Callable[[Job], Job], ...]] = {
@@ -37,6 +37,9 @@ def compile(
     security: int = 128,
     public_key: bool | None = None,
     memory_bytes: int | None = None,
+    outputs: Sequence[str] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    parameters_from: Program | str | PathLike[str] | None = None,
 ) -> Program:
     """Compile an ONNX model into a program that runs on encrypted inputs.
 
@@ -46,15 +49,22 @@ def compile(
         input_range: The least and the greatest input value. By default it follows from the
             calibration rows, and without any it is [-1, 1].
         batch_size: The number of rows to tune for. Any number will run.
-        tolerance: The share of predictions that may change, or for a regression the relative RMS
-            error. A model that cannot meet it is refused.
-        task: "classification" or "regression". By default it follows from the model's outputs.
+        tolerance: The share of predictions that may change, and a quantity's RMS error as a share
+            of its standard deviation. A model that cannot meet it is refused.
+        task: "classification" or "regression". By default it follows from the model's outputs, and
+            raw values are held to both promises.
         backend: "ckks", "tfhe", or "auto": CKKS if that meets the tolerance, else TFHE.
         quantize: "pow2" rounds the weights to signed powers of two.
         security: 128, 192 or 256 bits.
         public_key: Whether others may encrypt inputs with a public key. By default they may if
             the model has several inputs.
-        memory_bytes: The server's memory, if it is not a machine like this one.
+        memory_bytes: The server's memory, if it is not a machine like this one. The compiler keeps
+            within it too.
+        outputs: The names of the outputs to compile, or of values inside the model. By default,
+            all of its outputs.
+        fixed: A value for each input that is to be a constant, such as a sample rate.
+        parameters_from: An earlier program, whose parameters to keep if they will do, so that its
+            clients' keys stay good.
     """
     options = Options.checked(
         input_range=input_range,
@@ -66,19 +76,23 @@ def compile(
         security=security,
         public_key=public_key,
         memory_bytes=memory_bytes,
+        outputs=outputs,
+        fixed=fixed,
+        parameters_from=parameters_from,
     )
     announce("Reading the model")
-    imported = import_model(model, row_shapes(calibration))
+    imported = import_model(
+        model, row_shapes(calibration), outputs=options.outputs, fixed=options.fixed
+    )
     job, reason = _choose_backend(start(imported, calibration, options))
 
     announce("Writing the report")
     assert job.result
-    lowered, report = job.result.lowered, describe(job, job.result, reason)
-    operators = {layer.name: layer.operator for layer in imported.layers}
-    html = page(report, imported.graph, operators, job.graph, job.fits)
+    lowered = job.result.lowered
     halves = (lowered.backend, lowered.client, lowered.server)
     interface = with_column_names(job.imported.interface, calibration)
-    return Program.build(interface, job.sample.ranges, *halves, report, html)
+    program = Program.build(interface, job.sample.ranges, *halves)
+    return with_report(program, job, imported, reason)
 
 
 def _run(job: Job, backend: str) -> Job:

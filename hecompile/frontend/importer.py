@@ -14,15 +14,19 @@ from hecompile.frontend import operators  # noqa: F401  (fills the table of lowe
 from hecompile.frontend.builder.elements import along, batch_axis, elements_of, ids_of, rows_of
 from hecompile.frontend.builder.formula import Formula
 from hecompile.frontend.builder.graph_builder import GraphBuilder
+from hecompile.frontend.builder.head import described
 from hecompile.frontend.builder.limits import MixesRows, Unsupported
 from hecompile.frontend.builder.tensor import Tensor
+from hecompile.frontend.builder.text import Cells
 from hecompile.frontend.onnx.batching import Batching, Shape, plain, readings
 from hecompile.frontend.onnx.loading import OLDEST_OPSET, load, opsets
 from hecompile.frontend.onnx.reference import Reference
+from hecompile.frontend.onnx.specializing import specialized
 from hecompile.frontend.onnx.walk import UNKNOWN, Problem, Walk
+from hecompile.frontend.operators.text import as_numbers
 from hecompile.ir.factors import Gather
 from hecompile.ir.graph import Function, Graph, Linear, Node
-from hecompile.runtime.interface.head import Copy, HeadStep, Missing, OneHot
+from hecompile.runtime.interface.head import Copy
 from hecompile.runtime.interface.steps import Interface, ModelInput, ModelOutput
 
 
@@ -47,18 +51,21 @@ class Imported:
 def import_model(
     source: str | os.PathLike[str] | onnx.ModelProto,
     row_shapes: Mapping[str, Shape] | None = None,
+    *,
+    outputs: Sequence[str] | None = None,
+    fixed: Mapping[str, Any] | None = None,
 ) -> Imported:
     """`row_shapes` settles free axes besides the batch. A lone shape may have any key."""
-    model = load(source)
+    model = specialized(load(source), outputs, fixed or {})
     versions = opsets(model)
     refusals: list[list[Problem]] = []
     for batching in readings(model.graph, row_shapes or {}):
         walk = Walk(GraphBuilder(batching.rows))
         inputs = {spec.name: _input(walk.circuit, batching, spec) for spec in batching.inputs}
         values = walk.graph(model.graph, inputs, versions)
-        outputs = _outputs(walk, batching, [o.name for o in model.graph.output], values)
+        found = _outputs(walk, batching, [o.name for o in model.graph.output], values)
         if not walk.problems:
-            return _assemble(model, batching, walk, outputs)
+            return _assemble(model, batching, walk, found)
         refusals.append(walk.problems)
         mixes_rows = any(problem.mixes_rows for problem in walk.problems)
         # Under a fixed shape, mixing shows that the axis was not the batch after all.
@@ -67,15 +74,20 @@ def import_model(
     raise _refusal(refusals[0 if batching.dynamic else -1], versions)
 
 
-def _input(circuit: GraphBuilder, batching: Batching, spec: ModelInput) -> Tensor:
-    name = circuit.add_input(Copy(spec.name, spec.name), spec.shape)
-    elements = circuit.elements.start[name] + np.arange(spec.size).reshape(spec.shape)
+def _input(circuit: GraphBuilder, batching: Batching, spec: ModelInput) -> Tensor | Cells:
+    elements = np.arange(spec.size).reshape(spec.shape)
+    if not spec.is_text:
+        elements += circuit.elements.start[
+            circuit.add_input(Copy(spec.name, spec.name), spec.shape)
+        ]
     shape, axis = batching.shape(spec), batching.axes[spec.name]
     if axis is None or spec.name in batching.single:
         ids = ids_of(elements.reshape(shape), 0 if batching.single else 1)
     else:
         rows = along(np.arange(1, batching.rows + 1), axis, len(shape))
         ids = ids_of(np.expand_dims(elements, axis), rows)
+    if spec.is_text:
+        return Cells.of_input(circuit, spec.name, ids)
     return Tensor.of(circuit, ids, batching.dtypes[spec.name])
 
 
@@ -86,7 +98,7 @@ def _outputs(
     for name, value in zip(names, values, strict=True):
         try:
             if value is not UNKNOWN:
-                spec, axis = _output(walk.circuit, batching, name, value)
+                spec, axis = _output(walk.circuit, batching, name, as_numbers(value))
                 outputs[spec] = axis
         except Unsupported as error:
             if not walk.problems:
@@ -146,7 +158,7 @@ def _assemble(
         for name, operator in walk.operators.items()
         if name in served or name in cleared
     )
-    inputs = tuple(_described(spec, head) for spec in batching.inputs)
+    inputs = tuple(described(spec, head) for spec in batching.inputs)
     interface = Interface(inputs, head, tuple(tail), tuple(outputs), tuple(circuit.tail.texts))
     axes = {spec.name: axis for spec, axis in outputs.items()}
     one_by_one = "DynamicQuantizeLinear" in walk.operators.values()
@@ -181,16 +193,6 @@ def _check_weights(nodes: Iterable[Node]) -> None:
             f"these layers have weights that are NaN or infinite: {', '.join(map(repr, broken))}; "
             "check the training and the export"
         )
-
-
-def _described(spec: ModelInput, head: Sequence[HeadStep]) -> ModelInput:
-    if any(isinstance(step, Missing) and step.source == spec.name for step in head):
-        spec = replace(spec, missing=True)
-    tables = [s for s in head if isinstance(s, OneHot) and s.source == spec.name and s.strict]
-    if not tables or len(np.unique(np.concatenate([s.columns for s in tables]))) < spec.size:
-        return spec
-    low, high = min(s.values.min() for s in tables), max(s.values.max() for s in tables)
-    return replace(spec, tokens=(int(low), int(high)))
 
 
 def _refusal(problems: Sequence[Problem], versions: Mapping[str, int]) -> ModelError:

@@ -183,9 +183,11 @@ def test_dynamic_quantization_keeps_activations_unrounded(float_cnn):
     assert kinds(checked(path, tolerance=2e-2)).count("Function") == 1
 
 
-def test_shared_models(shared):
-    paths = sorted(shared.glob("*/*.onnx"))
-    assert len(paths) >= 18
+@pytest.mark.parametrize("fixture", ["reference_networks", "third_party"])
+def test_whole_networks(request, fixture):
+    found = request.getfixturevalue(fixture)
+    paths = sorted(found.glob("*.onnx") if isinstance(found, Path) else found.values())
+    assert len(paths) >= 7
     for path in paths:
         (spec,) = import_model(path).interface.inputs
         checked(path, np.random.default_rng(0).random((2, *spec.shape)), 1e-4)

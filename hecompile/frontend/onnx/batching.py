@@ -10,6 +10,7 @@ import onnx
 
 from hecompile.errors import ModelError
 from hecompile.frontend.builder.limits import check_size
+from hecompile.frontend.onnx.ordering import fed_inputs
 from hecompile.runtime.interface.steps import ModelInput
 
 Shape = tuple[int, ...]
@@ -17,7 +18,6 @@ _Dims = list[int | str]
 _REAL = set(onnx.helper.get_all_tensor_dtypes()) - {
     onnx.TensorProto.COMPLEX64,
     onnx.TensorProto.COMPLEX128,
-    onnx.TensorProto.STRING,
 }
 _PROBE_ROWS = 2
 """Enough rows to show whether a model with a dynamic batch axis mixes them."""
@@ -54,10 +54,7 @@ def readings(graph: onnx.GraphProto, row_shapes: Mapping[str, Shape]) -> Iterato
     A free axis is the batch. Fixed shapes do not say: the first axis may be a batch, or the
     second (as recurrent layers have it), or the whole input may be one row.
     """
-    weights = {t.name for t in graph.initializer} | {
-        t.values.name for t in graph.sparse_initializer
-    }
-    inputs = [value for value in graph.input if value.name not in weights]
+    inputs = fed_inputs(graph)
     if not inputs:
         raise ModelError("the model has no input; export it with an example input")
     if len(inputs) == 1 and len(row_shapes) == 1:
@@ -98,8 +95,8 @@ def _dims(value: onnx.ValueInfoProto, row_shapes: Mapping[str, Shape]) -> _Dims:
     kind = value.type.tensor_type
     if kind.elem_type not in _REAL:
         raise ModelError(
-            f"input {value.name!r} is not a tensor of real numbers; turn it into numbers before "
-            "the model, and export the rest"
+            f"input {value.name!r} is not a tensor of real numbers or text; turn it into one "
+            "before the model, and export the rest"
         )
     if kind.HasField("shape"):
         return [dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in kind.shape.dim]

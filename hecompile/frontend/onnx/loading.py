@@ -1,7 +1,7 @@
 """Reads a model, with its external data, and inlines its functions."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from hecompile.errors import FileError, ModelError
 from hecompile.frontend.builder.limits import MAX_NODES, TooLarge
+from hecompile.frontend.onnx.ordering import with_subgraphs
 
 OLDEST_OPSET = 7
 _MAX_FILE_BYTES = 1 << 31
@@ -46,14 +47,6 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto) -> onnx.ModelProto:
 def opsets(model: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     """The version of each domain. ONNX's own has two names."""
     return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
-
-
-def with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from with_subgraphs(attribute.g.node)
 
 
 def _not_onnx(name: object) -> ModelError:

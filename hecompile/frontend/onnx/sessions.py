@@ -9,6 +9,8 @@ from typing import Any, cast
 import numpy as np
 import onnx
 
+from hecompile.frontend.onnx.locales import with_builtin_locale
+
 Runner = Callable[[list[str], dict[str, Any]], Any]
 """From the names of outputs and the inputs by name, to those outputs."""
 _RARE_FLOATS = (onnx.TensorProto.DOUBLE, onnx.TensorProto.BFLOAT16)
@@ -36,7 +38,7 @@ def _onnxruntime(model: onnx.ModelProto) -> Runner:
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     loaded = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
+        with_builtin_locale(model).SerializeToString(), options, ["CPUExecutionProvider"]
     )
     return cast(Runner, loaded.run)
 

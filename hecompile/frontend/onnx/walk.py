@@ -3,20 +3,21 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
 import onnx
 
-from hecompile.errors import Error, ModelError
+from hecompile.errors import Error
 from hecompile.frontend.builder.elements import adopt_constants, ids_of
 from hecompile.frontend.builder.graph_builder import GraphBuilder
 from hecompile.frontend.builder.limits import MixesRows, Unsupported, check_size
 from hecompile.frontend.builder.tensor import Tensor
 from hecompile.frontend.onnx.definitions import EXPANDED, definition
-from hecompile.frontend.onnx.loading import opsets, with_subgraphs
+from hecompile.frontend.onnx.loading import opsets
+from hecompile.frontend.onnx.ordering import invalid, needed
 from hecompile.frontend.operators.registry import OPERATORS, Call
+from hecompile.frontend.operators.text import lower_on_text
 from hecompile.ir.graph import Input
 
 UNKNOWN = object()
@@ -53,11 +54,11 @@ class Walk:
         versions: Mapping[str, int],
         inside: bool = False,
     ) -> list[Any]:
-        needed = _needed(nodes, outputs)
-        uses = Counter([*outputs, *(name for _, reads in needed for name in reads)])
-        for node, reads in needed:
+        order = needed(nodes, outputs)
+        uses = Counter([*outputs, *(name for _, reads in order for name in reads)])
+        for node, reads in order:
             if missing := [name for name in node.input if name and name not in values]:
-                raise _invalid(f"nothing computes {missing[0]!r}")
+                raise invalid(f"nothing computes {missing[0]!r}")
             if not inside:
                 self._enter(node)
             call = Call(
@@ -74,7 +75,7 @@ class Walk:
                 if not uses[name]:
                     values.pop(name, None)
         if missing := [name for name in outputs if name not in values]:
-            raise _invalid(f"nothing computes {missing[0]!r}")
+            raise invalid(f"nothing computes {missing[0]!r}")
         return [values[name] for name in outputs]
 
     def _enter(self, node: onnx.NodeProto) -> None:
@@ -125,6 +126,9 @@ class Walk:
             raise Unsupported("is not supported" + (node.domain and f" (domain {node.domain!r})"))
         if len(known) < len(scope):
             return [UNKNOWN] * len(node.output)
+        if isinstance(on_text := lower_on_text(call), list):
+            return on_text
+        call = on_text
         if branches:
             branch = call.get("then_branch" if call.constant(0).item() else "else_branch")
             return self.graph(branch, scope, call.opsets)
@@ -139,10 +143,6 @@ class Walk:
         values = dict(zip(function.input, call.inputs, strict=False))
         results = self._nodes(function.node, wanted, values, opsets(function), inside=True)
         return [dict(zip(wanted, results, strict=True)).get(name) for name in function.output]
-
-
-def _invalid(cause: str) -> ModelError:
-    return ModelError(f"the model is not valid ONNX: {cause}; export it again")
 
 
 def _is_constant(value: Any) -> bool:
@@ -180,36 +180,5 @@ def _weights(graph: onnx.GraphProto) -> dict[str, Any]:
             weight = weights[sparse.values.name] = np.zeros(tuple(sparse.dims), entries.dtype)
             weight[np.unravel_index(at, weight.shape) if at.ndim == 1 else tuple(at.T)] = entries
     except (LookupError, TypeError, ValueError) as error:
-        raise _invalid(f"a weight is damaged ({error})") from error
+        raise invalid(f"a weight is damaged ({error})") from error
     return weights
-
-
-def _needed(
-    nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
-) -> list[tuple[onnx.NodeProto, list[str]]]:
-    """The nodes that the outputs depend on, in order, each with the names that it reads."""
-    producer = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    reads: dict[int, list[str]] = {}
-    waiting = [producer[name] for name in outputs if name in producer]
-    while waiting:
-        if (i := waiting.pop()) not in reads:
-            reads[i] = _reads(nodes[i])
-            waiting += [producer[name] for name in reads[i] if name in producer]
-    before = {i: [producer[name] for name in reads[i] if name in producer] for i in sorted(reads)}
-    order = list(before)
-    if any(j >= i for i in before for j in before[i]):
-        try:
-            order = list(TopologicalSorter(before).static_order())
-        except CycleError as error:
-            raise _invalid("its nodes form a cycle") from error
-    return [(nodes[i], reads[i]) for i in order]
-
-
-def _reads(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and whatever its subgraphs may take from the scope around them."""
-    return [
-        name
-        for inner in with_subgraphs([node])
-        for name in (*inner.input, *(o.name for a in inner.attribute for o in a.g.output))
-        if name
-    ]

@@ -2,6 +2,7 @@
 
 from hecompile.frontend.operators import (
     convolution,
+    documents,
     elementwise,
     lookups,
     ml,
@@ -18,6 +19,7 @@ from hecompile.frontend.trees import operators as trees
 
 __all__ = [
     "convolution",
+    "documents",
     "elementwise",
     "lookups",
     "ml",

@@ -35,3 +35,6 @@ class Lookup(Record):
     keys: Array
     labels: Array
     default: float
+
+
+TailStep = Select | Apply | Blockwise | Lookup

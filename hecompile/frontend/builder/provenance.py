@@ -1,0 +1,57 @@
+"""How a tensor was made, where a later operator can do better for knowing it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from hecompile.frontend.builder.tensor import Tensor, Value
+
+
+@dataclass(frozen=True)
+class Dequantized:
+    """Its values lie on a quantization grid, so quantizing to that grid rounds nothing."""
+
+    scale: bytes
+    zero_point: bytes
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedScores:
+    """It is `scores`, quantized."""
+
+    scores: "Tensor"
+
+
+@dataclass(frozen=True, eq=False)
+class Reduced:
+    """It is a reduction of `source`. Taking it off `source` begins a softmax, spelled out."""
+
+    kind: str
+    source: "Tensor"
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class MaskTerm:
+    """`weight` is huge. If `flags` holds only zeros and ones, this hides scores from a softmax."""
+
+    flags: "Value"
+    weight: float
+    replaces: bool = False
+    """Whether the weight stands in place of a hidden score, rather than being added to it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Masked:
+    """It is `scores + offsets + sum(weight * flags)`. Every part has the tensor's shape."""
+
+    scores: "Value"
+    offsets: NDArray[Any]
+    terms: tuple[MaskTerm, ...] = ()
+
+
+Provenance = Dequantized | QuantizedScores | Reduced | Masked
