@@ -1,5 +1,5 @@
-"""Tree ensembles, as products of comparisons that the client makes against a grid."""
+"""Tree ensembles: their operators, and their comparisons as sums and products of clients' digits.
 
-from hecompile.frontend.trees.grid import refinements
-
-__all__ = ["refinements"]
+`operators`, `ensemble` and `scores` import trees as rules. `thresholds` and `rules` trace those
+back to the model's inputs, and `rewrite` computes them, by way of `packed` or `grid`.
+"""

@@ -1,16 +1,17 @@
-"""Conditions on one feature. Every node mode, and every run of them along a path, is one."""
+"""Conditions on one feature, and the two functions that stand for trees in an imported graph.
+
+Every node mode is a condition, and so is every run of nodes along a path that read one feature.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
-from math import isnan
+from math import inf, isnan
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+from numpy.typing import NDArray
 
-from hecompile.common.arrays import Floats
-from hecompile.ir.factors import Matrix
+from hecompile.common.arrays import Floats, Indices
 
 MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
 """In the order of TreeEnsemble's codes."""
@@ -44,6 +45,24 @@ class Condition(NamedTuple):
     def last(self) -> bool:
         return self.first != len(self.cuts) % 2
 
+    def comparisons(self, prefers_missing_below: bool) -> list[tuple[Cut, bool, int]]:
+        """Each cut, whether NaN counts as below it, and a sign.
+
+        The condition is `last`, plus the signs of the cuts that a value is below.
+        """
+        if not self.cuts:
+            return [(Cut(-inf, False), True, self.missing - self.last)] * (
+                self.missing != self.last
+            )
+        if self.missing == self.first and prefers_missing_below:
+            above = 0
+        else:
+            above = len(self.cuts) - (self.missing != self.last)
+        return [
+            (cut, at >= above, 1 if self.first != at % 2 else -1)
+            for at, cut in enumerate(self.cuts)
+        ]
+
     def __invert__(self) -> "Condition":
         return Condition(not self.first, self.cuts, not self.missing)
 
@@ -63,41 +82,33 @@ NEVER = ~ALWAYS
 
 
 @dataclass(frozen=True, eq=False)
-class Conditions:
-    """An elementwise function: 1 where the condition of a value's column holds, else 0."""
+class Comparisons:
+    """An elementwise function: 1 where a value is below its column's threshold, else 0."""
 
-    each: tuple[Condition, ...]
-    has_missing_branch: bool
-
-    @cached_property
-    def cuts(self) -> tuple[Floats, Floats]:
-        """All the conditions' cuts in one row: their values, and whether they are closed."""
-        pairs = np.array([cut for condition in self.each for cut in condition.cuts], np.float64)
-        values, closed = pairs.reshape(-1, 2).T
-        return values, closed
-
-    @cached_property
-    def signs(self) -> Matrix:
-        """`[conditions, cuts]`. A condition is `last`, plus the signs of the cuts above a value."""
-        counts = [len(condition.cuts) for condition in self.each]
-        signs = [
-            1.0 if condition.first != at % 2 else -1.0
-            for condition in self.each
-            for at in range(len(condition.cuts))
-        ]
-        entries = np.array(signs), np.arange(len(signs)), np.cumsum([0, *counts])
-        return sparse.csr_array(entries, shape=(len(counts), len(signs)))
-
-    @cached_property
-    def ends(self) -> tuple[Floats, Floats]:
-        """Each condition above its cuts, and for NaN."""
-        last, missing = np.array([(c.last, c.missing) for c in self.each], np.float64).T
-        return last, missing
+    thresholds: Floats
+    closed: NDArray[np.bool_]
+    """Whether the threshold itself counts as below."""
+    if_missing: NDArray[np.bool_]
+    """Whether NaN does."""
+    dtype: str = "float32"
+    """The type in which the model compares."""
+    has_missing_branch: bool = False
+    """Whether the model was made to take NaN."""
 
     def __call__(self, rows: Floats) -> Floats:
-        (values, closed), (last, missing) = self.cuts, self.ends
-        columns = np.repeat(np.arange(len(last)), np.diff(self.signs.indptr))
+        return self.below(rows, slice(None)).astype(np.float64)
+
+    def below(self, values: Floats, columns: Indices | slice) -> NDArray[np.bool_]:
         with np.errstate(over="ignore"):
-            x, limits = rows.astype(np.float32).T[columns], values.astype(np.float32)[:, None]
-        below = np.where(closed[:, None], x <= limits, x < limits)
-        return np.where(np.isnan(rows), missing, (self.signs @ below).T + last)
+            x, limits = values.astype(self.dtype), self.thresholds[columns].astype(self.dtype)
+        is_tied = (x == limits) & self.closed[columns]
+        return np.asarray((x < limits) | is_tied | (np.isnan(x) & self.if_missing[columns]))
+
+
+def none_fails(failures: Floats) -> Floats:
+    """Whether a rule holds, given how many of its conditions fail.
+
+    A `Function` node with this function reads a `Linear` whose one factor has a -1 for each of a
+    rule's conditions, and whose bias is their number.
+    """
+    return (failures < 0.5).astype(np.float64)

@@ -1,8 +1,8 @@
-"""The trees of an ONNX node, and their scores as a sum of products of conditions.
+"""The trees of an ONNX node, and their scores as a weighted sum of rules.
 
-A tree's score is that of the leaf reached by always taking the false branch, plus one term for
-each split: the product of the conditions that lead into its true branch, times what that changes.
-Conditions on one feature merge, and equal products are shared between trees.
+A tree's score is that of the leaf reached by always taking the false branch, plus one rule for
+each split: if the conditions that lead into its true branch all hold, add what that changes.
+Conditions on one feature merge, and equal rules are shared between trees.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from hecompile.frontend.trees.conditions import ALWAYS, MODES, NEVER, Condition
 
 MOST_NODES = 400_000
 
-Product = frozenset[tuple[int, Condition]]
+Rule = frozenset[tuple[int, Condition]]
 """Pairs of a feature and a condition on it, which all have to hold."""
 
 
@@ -38,11 +38,14 @@ class Ensemble:
     leaves: Floats  # [leaves, targets], NaN where a leaf has no vote
     has_missing_branch: bool
 
-    def terms(self, leaves: Floats) -> Iterator[tuple[int, Product, Floats]]:
-        """Each term's tree, product and weights. `leaves` is like `self.leaves`, but complete."""
+    def rules(self) -> Iterator[tuple[int, Rule, int, int]]:
+        """Each rule's tree, its conditions, the leaf that it adds and the one that it takes away.
+
+        They come depth first. A tree's first rule has no condition, and takes away leaf -1.
+        """
         visits, fallbacks = 0, self._fallbacks()
         for tree, root in enumerate(self.roots):
-            yield tree, frozenset(), leaves[fallbacks[root]]
+            yield tree, frozenset(), fallbacks[root], -1
             pending: list[tuple[int, dict[int, Condition]]] = [(root, {})]
             while pending:
                 at, path = pending.pop()
@@ -58,8 +61,8 @@ class Ensemble:
                     pending.append((if_false, {**path, feature: failing}))
                 if (holding := so_far & condition) != NEVER:
                     pending.append((if_true, {**path, feature: holding}))
-                    change = leaves[fallbacks[if_true]] - leaves[fallbacks[if_false]]
-                    yield tree, frozenset(pending[-1][1].items()), change
+                    rule = frozenset(pending[-1][1].items())
+                    yield tree, rule, fallbacks[if_true], fallbacks[if_false]
 
     def _fallbacks(self) -> dict[int, int]:
         """For each branch, the leaf at the end of its false branches."""

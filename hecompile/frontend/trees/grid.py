@@ -1,197 +1,136 @@
-"""Hand the comparisons to the client, without telling it the thresholds.
+"""Comparisons with a ciphertext for each flag, as large batches and TFHE have them.
 
-The client reports which cell of a uniform grid each feature falls in, as flags. A threshold moves
-to an edge of its cell, and a condition becomes a sum of a few flags, chosen by the server.
+Every digit after the first costs a product for each threshold, so the client may report only the
+cell of a uniform grid that each feature falls in. A threshold then moves to an edge of its cell.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING, Final
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Final
 
 import numpy as np
-from scipy import sparse
+from numpy.typing import NDArray
 
-from hecompile.common.arrays import Arrays, Floats, Indices, Values
-from hecompile.frontend.trees.conditions import Conditions
-from hecompile.frontend.trees.features import Features, Reading, likely_value, trace
-from hecompile.ir.factors import Gather, Matrix
-from hecompile.ir.graph import Add, Function, Graph, Input, Linear, Multiply, Node
-from hecompile.ir.rewrite import fresh_name
-from hecompile.runtime.interface.grid import Compare
-from hecompile.runtime.interface.head import Copy, HeadStep
+from hecompile.common.arrays import Arrays, Floats, Indices
+from hecompile.frontend.trees.nodes import Nodes, by_input
+from hecompile.frontend.trees.rules import RuleSet
+from hecompile.frontend.trees.thresholds import Thresholds
+from hecompile.ir.affine import AffineForm
+from hecompile.runtime.interface.grid import (
+    BASE,
+    DIGIT_BITS,
+    Compare,
+    RankDigits,
+    digit_of,
+    rank_bits,
+    values_of,
+)
+from hecompile.runtime.interface.steps import Interface
 
-if TYPE_CHECKING:
-    from hecompile.frontend.importer import Imported
-
-_GRIDS = ((16, 2), (32, 2), (64, 2), (32, 3), (32, 4), (64, 4))
-"""The base and the digits of a cell's number. Each digit after the first costs a product."""
-_MOST_FLAGS = 1 << 14
-"""While a batch takes no more flags than this, the number goes as one digit."""
 _MANY_THRESHOLDS = 8
 _UNBOUNDED = 1e30
 _SIDES: Final = ("left", "right")
 
+_Flags = Callable[[Indices, int, Indices], AffineForm[str]]
+"""Given columns, a place and limits: whether each column's digit there is below its limit."""
 
-def refinements(
-    imported: "Imported", batch_size: int = 1, rows: Arrays | None = None
-) -> Iterator[tuple["Imported", str]]:
-    """The model on ever finer grids, each with a description. Without trees, only the model.
+
+@dataclass(frozen=True)
+class Grid:
+    """A uniform grid, whose cells' numbers have `digits` digits in base `base`."""
+
+    base: int
+    digits: int
+
+    @property
+    def levels(self) -> int:
+        return int(self.base**self.digits)
+
+
+def compare_by_digits(
+    nodes: Nodes, interface: Interface, rules: RuleSet, grid: Grid | None, rows: Arrays | None
+) -> AffineForm[str]:
+    """Whether each feature is below its threshold: exactly, or else on a `grid`.
 
     `rows`, by model input, only decide which edge of its cell a threshold moves to.
-    Trees that read anything but single, perhaps scaled, inputs keep their comparisons as functions.
     """
-    traced = {
-        name: features
-        for name, node in imported.graph.nodes.items()
-        if isinstance(node, Function) and isinstance(node.function, Conditions)
-        if (features := trace(imported.graph, imported.interface, node.source, node.function))
-    }
-    if not traced:
-        yield imported, ""
-        return
-    columns = sum(len(np.unique(r.columns)) for f in traced.values() for r in f.readings)
-    flat = {
-        spec.name: np.asarray(rows[spec.name] if rows else [], np.float64).reshape(-1, spec.size)
-        for spec in imported.interface.inputs
-    }
-    for base, digits in _GRIDS:
-        levels = base**digits
-        is_short = levels * columns * batch_size <= _MOST_FLAGS
-        rewrite = _Rewrite(imported, traced, flat, *((levels, 1) if is_short else (base, digits)))
-        yield rewrite.result(), f"{levels:,} levels a feature"
+    parts = []
+    for source, own in by_input(interface, rules.thresholds.columns):
+        at = np.flatnonzero(own >= 0)
+        columns, lanes = np.unique(own[at], return_inverse=True)
+        thresholds, name = rules.thresholds[at], nodes.name(f"{source}.digits")
+        if grid:
+            values = _values(thresholds, rules.dtype)
+            seen = np.reshape(rows[source], (len(rows[source]), -1)) if rows else None
+            step = _uniform(name, source, columns, lanes, values, grid)
+            edges = _edges(step, lanes, values, seen)
+            places = grid.base ** np.arange(grid.digits)[::-1]
+            # The first digit of an edge above every cell is the base itself.
+            digits = np.c_[edges // places[0], edges[:, None] // places[1:] % grid.base]
+            base, flags = grid.base, _cell_flags(nodes, step)
+        else:
+            places = np.arange(rank_bits(rules.dtype) // DIGIT_BITS)
+            digits = np.transpose([digit_of(thresholds.edges, p, rules.dtype) for p in places])
+            ranks = RankDigits(name, source, columns, tuple(places.tolist()), rules.dtype)
+            base, flags = BASE, _rank_flags(nodes, ranks)
+        is_low = thresholds.if_missing
+        missing = flags(lanes, 0, base * is_low) * -1 + is_low * 1.0
+        below = _below(nodes, flags, lanes, digits, base, 0) + missing
+        parts.append(below.scattered(at, len(own)))
+    return sum(parts[1:], parts[0])
 
 
-class _Rewrite:
-    def __init__(
-        self,
-        imported: "Imported",
-        traced: dict[str, Features],
-        rows: Values,
-        base: int,
-        digits: int,
-    ) -> None:
-        self.imported, self.traced, self.rows = imported, traced, rows
-        self.base, self.digits = base, digits
-        self.nodes: dict[str, Node] = {}
-        self.grids: dict[str, Compare] = {}
-        self.origin: tuple[str, ...] = ()
-        interface = imported.interface
-        self.with_gaps = {spec.name for spec in interface.inputs if spec.missing} | {
-            reading.source
-            for f in traced.values()
-            if f.has_missing_branch
-            for reading in f.readings
-        }
+def _cell_flags(nodes: Nodes, step: Compare) -> _Flags:
+    nodes.sent(step, (len(step.columns), step.digits, step.base))
+    return lambda lanes, place, limits: nodes.picked(
+        step.name, np.where(limits > 0, (lanes * step.digits + place) * step.base + limits - 1, -1)
+    )
 
-    def result(self) -> "Imported":
-        graph, interface = self.imported.graph, self.imported.interface
-        for spec in interface.inputs:
-            self._add_grid(spec.name)
-        for name, node in graph.nodes.items():
-            if name in self.traced:
-                self.origin = node.origin
-                node = Linear(
-                    self._conditions(self.traced[name]),
-                    (),
-                    np.zeros(node.size),
-                    shape=node.shape,
-                    origin=node.origin,
-                )
-            self.nodes[name] = node
-        pruned = Graph(self.nodes, graph.outputs).pruned()
-        uses = pruned.use_counts()
-        steps: list[HeadStep] = [*interface.head, *self.grids.values()]
-        head = tuple(step for step in steps if uses[step.name])
-        # A NaN is let through only if nothing but trees reads the input.
-        gaps = self.with_gaps - {step.source for step in head if isinstance(step, Copy)}
-        inputs = tuple(replace(s, missing=s.missing or s.name in gaps) for s in interface.inputs)
-        return replace(
-            self.imported,
-            graph=Graph({name: n for name, n in pruned.nodes.items() if uses[name]}, graph.outputs),
-            interface=replace(interface, inputs=inputs, head=head),
-        )
 
-    def _add_grid(self, source: str) -> None:
-        readings = [r for f in self.traced.values() for r in f.readings if r.source == source]
-        if not readings:
-            return
-        columns = np.unique(np.concatenate([r.columns for r in readings]))
-        owners = np.concatenate([r.cut_columns for r in readings])
-        values = np.concatenate([r.conditions.cuts[0] for r in readings])
-        order = np.argsort(owners)
-        by_column = np.split(values[order], np.searchsorted(owners[order], columns[1:]))
-        start, end = np.transpose([_span(thresholds) for thresholds in by_column])
-        name, levels = self._fresh(f"{source}.grid"), self.base**self.digits
-        step = (end - start) / levels
-        self.grids[source] = Compare(name, source, columns, start, step, self.base, self.digits)
-        self.nodes[name] = Input(shape=(len(columns), self.digits, self.base))
+def _rank_flags(nodes: Nodes, step: RankDigits) -> _Flags:
+    nodes.sent(step, (len(step.places), BASE, width := len(step.columns)))
+    return lambda lanes, place, limits: nodes.picked(
+        step.name, np.where(limits > 0, (place * BASE + limits - 1) * width + lanes, -1)
+    )
 
-    def _conditions(self, features: Features) -> str:
-        terms, bias = list(features.flags.items()), features.bias.copy()
-        for reading in features.readings:
-            grid, conditions = self.grids[reading.source], reading.conditions
-            places = Gather.select(reading.places, len(bias)).weight.T
-            last, missing = conditions.ends
-            missing = missing if reading.source in self.with_gaps else last
-            bias += places @ missing
-            present = self._flags(grid, reading.columns, 0, np.full(len(last), self.base))
-            direct = sparse.diags_array(last - missing) @ present
 
-            edges = _edges(grid, reading, self.rows[reading.source])
-            distinct, edge = np.unique(
-                np.c_[reading.cut_columns, edges], axis=0, return_inverse=True
-            )
-            signs = conditions.signs @ Gather.select(edge, len(distinct)).weight
-            coarse, finer = self._below(grid, distinct[:, 0], distinct[:, 1], 0)
-            terms.append((grid.name, places @ (direct + signs @ coarse)))
-            if finer:
-                terms.append((finer, places @ signs))
-        return self._sum(terms, bias)
+def _below(
+    nodes: Nodes, flags: _Flags, lanes: Indices, digits: Indices, base: int, place: int
+) -> AffineForm[str]:
+    """Whether each column's digits, from `place` on, spell a number below its row of `digits`.
 
-    def _below(
-        self, grid: Compare, columns: Indices, edges: Indices, digit: int
-    ) -> tuple[Matrix, str | None]:
-        """Whether the cell's number, from `digit` on, is below `edges`: flags, plus a node.
+    They do if the first is lower, or if it is the same and the following ones are lower.
+    """
+    lower = flags(lanes, place, digits[:, 0])
+    open_ended = np.flatnonzero(digits[:, 1:].any(axis=1))
+    if not len(open_ended):
+        return lower
+    table, copies = np.unique(np.c_[lanes, digits][open_ended], axis=0, return_inverse=True)
+    own, first = table[:, 0], table[:, 1]
+    same = flags(own, place, np.minimum(first + 1, base)) - flags(own, place, first)
+    following = _below(nodes, flags, own, table[:, 2:], base, place + 1)
+    both = nodes.product(nodes.linear(same), nodes.linear(following), of_bits=True)
+    return lower + nodes.picked(both, copies.ravel()).scattered(open_ended, len(lanes))
 
-        It is if this digit is lower, or if it is the same and the following ones are lower.
-        """
-        own, rest = np.divmod(edges, self.base ** (self.digits - digit - 1))
-        lower = self._flags(grid, columns, digit, own)
-        if digit + 1 == self.digits:
-            return lower, None
-        same = self._flags(grid, columns, digit, np.minimum(own + 1, self.base)) - lower
-        following, finer = self._below(grid, columns, rest, digit + 1)
-        terms = [(grid.name, following)]
-        if finer:
-            terms.append((finer, sparse.eye_array(len(edges))))
-        zeros = np.zeros(len(edges))
-        left, right = self._sum([(grid.name, same)], zeros), self._sum(terms, zeros)
-        return lower, self._add(Multiply(left, right, True, shape=zeros.shape, origin=self.origin))
 
-    def _flags(self, grid: Compare, columns: Indices, digit: int, limits: Indices) -> Matrix:
-        """Selects the flags that say whether the digit of each column is below its limit."""
-        first = (np.searchsorted(grid.columns, columns) * self.digits + digit) * self.base
-        chosen = np.where(limits > 0, first + limits - 1, -1)
-        return Gather.select(chosen, self.nodes[grid.name].size).weight
+def _values(thresholds: Thresholds, dtype: str) -> Floats:
+    """For each threshold, the least value that is not below it."""
+    return np.where(thresholds.edges > 0, values_of(thresholds.edges, dtype), -np.inf)
 
-    def _sum(self, terms: list[tuple[str, Matrix]], bias: Floats) -> str:
-        total = ""
-        for source, matrix in terms:
-            factors = (Gather(sparse.csr_array(matrix)),)
-            part = self._add(
-                Linear(source, factors, bias * (not total), shape=bias.shape, origin=self.origin)
-            )
-            total = (
-                self._add(Add(total, part, shape=bias.shape, origin=self.origin)) if total else part
-            )
-        return total
 
-    def _add(self, node: Node) -> str:
-        self.nodes[name := self._fresh(type(node).__name__.lower())] = node
-        return name
+def _uniform(
+    name: str, source: str, columns: Indices, lanes: Indices, values: Floats, grid: Grid
+) -> Compare:
+    start, end = np.transpose([_span(values[own]) for own in _by_lane(lanes, values)])
+    return Compare(
+        name, source, columns, start, (end - start) / grid.levels, grid.base, grid.digits
+    )
 
-    def _fresh(self, stem: str) -> str:
-        return fresh_name(stem, self.nodes, self.imported.graph.nodes)
+
+def _by_lane(lanes: Indices, values: Floats) -> Sequence[Indices]:
+    """The thresholds of each column, ascending."""
+    order = np.lexsort((values, lanes))
+    return np.split(order, np.flatnonzero(np.diff(lanes[order])) + 1)
 
 
 def _span(thresholds: Floats) -> tuple[float, float]:
@@ -207,26 +146,32 @@ def _span(thresholds: Floats) -> tuple[float, float]:
     return float(start * unit), float(end * unit)
 
 
-def _edges(grid: Compare, reading: Reading, rows: Floats) -> Indices:
-    """For each cut, the first cell above it.
+def _edges(
+    step: Compare, lanes: Indices, values: Floats, rows: NDArray[np.generic] | None
+) -> Indices:
+    """For each threshold, the first cell above it.
 
-    The cut's own cell goes to the side that most of the `rows` in it are on, and failing that to
-    the side of the threshold itself: for `x <= t` that is often a midpoint which data also hits.
+    The threshold's own cell goes to the side that most of the `rows` in it are on, and failing
+    that to the side of the round number next to the threshold, which data is likely to hit.
     """
-    (values, closed), levels = reading.conditions.cuts, grid.base**grid.digits
-    at = np.searchsorted(grid.columns, reading.cut_columns)
-    cells = grid.cells(values, at)
-    votes = closed * (np.array([likely_value(value) for value in values]) <= values) - 0.5
-    order = np.lexsort((closed, values, at))
-    for cuts in np.split(order, np.flatnonzero(np.diff(at[order])) + 1) if len(at) else ():
-        seen = np.sort(rows[:, grid.columns[at[cuts[0]]]].astype(np.float32)).astype(np.float64)
-        seen_cells = grid.cells(seen, at[cuts[:1]])
-        under, up_to = (np.searchsorted(seen, values[cuts], side) for side in _SIDES)
-        first, end = (np.searchsorted(seen_cells, cells[cuts], side) for side in _SIDES)
-        votes[cuts] += 2 * np.where(closed[cuts], up_to, under) - first - end
-    edges = cells.astype(np.int64) + (votes > 0)
-    edges = np.where(np.abs(values) < _UNBOUNDED, edges, np.where(values > 0, levels, 0))
-    # Cuts within one cell have to stay in order, or an interval between two would count as -1.
-    offsets = at * (levels + 1)
-    edges[order] = np.maximum.accumulate((edges + offsets)[order]) - offsets[order]
+    cells, levels = step.cells(values, lanes), step.base**step.digits
+    votes = (np.array([_likely_value(value) for value in values.tolist()]) < values) - 0.5
+    edges = np.empty(len(values), np.int64)
+    for lane, own in enumerate(_by_lane(lanes, values)):
+        if rows is not None:
+            seen = np.sort(rows[:, step.columns[lane]].astype(np.float32)).astype(np.float64)
+            seen_cells = step.cells(seen, lanes[own[:1]])
+            first, end = (np.searchsorted(seen_cells, cells[own], side) for side in _SIDES)
+            votes[own] += 2 * np.searchsorted(seen, values[own]) - first - end
+        bounded = np.abs(values[own]) < _UNBOUNDED
+        moved = np.where(bounded, cells[own] + (votes[own] > 0), levels * (values[own] > 0))
+        # Thresholds within one cell have to stay in order, or an interval would count as -1.
+        edges[own] = np.maximum.accumulate(moved)
     return edges
+
+
+def _likely_value(threshold: float) -> float:
+    """A number with few digits, as data has, if one lies within rounding of the threshold."""
+    short = float(f"{threshold:.5g}") * (abs(threshold) > 1 / _UNBOUNDED)
+    is_near = abs(short - threshold) < 1e-6 * abs(threshold) + 1 / _UNBOUNDED
+    return float(np.float32(short)) if is_near and abs(short) < _UNBOUNDED else threshold

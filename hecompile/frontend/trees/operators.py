@@ -1,15 +1,13 @@
 """The three tree operators. Where ONNX is vague, they do what onnxruntime does."""
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
 from hecompile.common.arrays import Floats
 from hecompile.frontend.builder.algebra import reduce
-from hecompile.frontend.builder.limits import Unsupported, check_size
+from hecompile.frontend.builder.limits import Unsupported
 from hecompile.frontend.builder.pointwise import add, apply, multiply, subtract
 from hecompile.frontend.builder.tensor import Tensor, Value, concatenate, encrypted
 from hecompile.frontend.operators.ml import (
@@ -20,16 +18,8 @@ from hecompile.frontend.operators.ml import (
     post_transform,
 )
 from hecompile.frontend.operators.registry import ML, Call, operator
-from hecompile.frontend.trees.conditions import ALWAYS, Conditions
-from hecompile.frontend.trees.ensemble import (
-    Ensemble,
-    Product,
-    floats,
-    read_by_ids,
-    read_by_positions,
-)
-from hecompile.ir.factors import Dense, Factor, Gather
-from hecompile.ir.graph import Function, Linear, Multiply
+from hecompile.frontend.trees.ensemble import Ensemble, floats, read_by_ids, read_by_positions
+from hecompile.frontend.trees.scores import sum_of_leaves
 
 _BECOMES = "Products of the client's comparisons against a grid, and a dense layer"
 _COMBINE: dict[str, np.ufunc] = {
@@ -98,7 +88,7 @@ def _side(score: Tensor, is_share: bool, leaves: Floats, labels: NDArray[Any]) -
 
 
 def _class_scores(call: Call, ensemble: Ensemble, leaves: Floats, base: Floats) -> Tensor:
-    scores = as_scores(_summed(call, ensemble, leaves, base))
+    scores = as_scores(sum_of_leaves(call, ensemble, leaves, base))
     if base.any() or not (vote := _vote(leaves)):
         return scores
     # Whole votes often tie. The client counts them, so that noise does not break the tie.
@@ -132,50 +122,10 @@ def _aggregated(call: Call, ensemble: Ensemble, aggregate: str, base: Floats | f
     leaves = ensemble.leaves
     if _COMBINE[aggregate] is np.add:
         count = len(ensemble.roots) if aggregate == "AVERAGE" else 1
-        return _summed(call, ensemble, np.nan_to_num(leaves) / count, base)
+        return sum_of_leaves(call, ensemble, np.nan_to_num(leaves) / count, base)
     losing = np.nanmax(leaves) if aggregate == "MIN" else np.nanmin(leaves)
-    each = _summed(
+    each = sum_of_leaves(
         call, ensemble, np.nan_to_num(leaves, nan=float(losing)) + base, 0.0, by_tree=True
     )
     by_target = each.reshape([-1, len(ensemble.roots), leaves.shape[1]]).transpose([0, 2, 1])
     return reduce(aggregate.title(), by_target)
-
-
-def _summed(
-    call: Call, ensemble: Ensemble, leaves: Floats, base: Floats | float, by_tree: bool = False
-) -> Tensor:
-    """`[rows, targets]`, or `[rows, trees * targets]`."""
-    groups, targets = len(ensemble.roots) if by_tree else 1, leaves.shape[1]
-    sums: dict[Product, Floats] = defaultdict(lambda: np.zeros((groups, targets)))
-    for tree, product, weights in ensemble.terms(leaves):
-        sums[product][tree if by_tree else 0] += weights
-        check_size((len(sums), groups, targets))
-    bias = (sums.pop(frozenset()) + base).ravel()
-    # Trees that never split still have to read something.
-    kept = {p: w for p, w in sums.items() if w.any()} or {frozenset([(0, ALWAYS)]): 0 * bias}
-    products = sorted((sorted(product) for product in kept), key=lambda p: (-len(p), p))
-    weight = np.array([kept[frozenset(product)].ravel() for product in products]).T
-
-    circuit, x = call.circuit, call.tensor()
-    lane, origin = circuit.lane(np.atleast_2d(x.ids)), circuit.origin
-    number = {pair: at for at, pair in enumerate(sorted({p for ps in products for p in ps}))}
-    shape = (*lane.shape, len(number))
-    features = circuit.select(lane.elements[0][:, [feature for feature, _ in number]], shape)
-    conditions = Conditions(tuple(c for _, c in number) * lane.count, ensemble.has_missing_branch)
-    bits = circuit.add(Function(features, conditions, "comparison", shape=shape, origin=origin))
-
-    factors, shape = [], (*lane.shape, len(products))
-    for place in range(len(products[0])):
-        chosen = np.array([number[p[place]] if place < len(p) else -1 for p in products])
-        selection = sparse.block_diag([Gather.select(chosen, len(number)).weight] * lane.count)
-        ones = np.tile(chosen < 0, lane.count).astype(np.float64)
-        gather = Gather(sparse.csr_array(selection))
-        factors.append(circuit.add(Linear(bits, (gather,), ones, shape=shape, origin=origin)))
-    while len(factors) > 1:
-        left, right, *factors = factors
-        factors.append(circuit.add(Multiply(left, right, True, shape=shape, origin=origin)))
-
-    scoring: Factor = Dense(np.ascontiguousarray(weight), lane.count)
-    shape, bias = (*lane.shape, len(weight)), np.tile(bias, lane.count)
-    scores = circuit.add(Linear(factors[0], (scoring,), bias, shape=shape, origin=origin))
-    return Tensor.of(circuit, circuit.ids(scores, lane, (len(weight),)), np.float32)

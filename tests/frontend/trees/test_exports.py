@@ -14,7 +14,6 @@ from xgboost import XGBClassifier, XGBRegressor
 import hecompile
 from hecompile.errors import InputError
 from hecompile.frontend import import_model
-from hecompile.frontend.trees import refinements
 
 SMALL = {"n_estimators": 5, "max_depth": 3, "random_state": 0}
 LEARNERS = {
@@ -95,14 +94,16 @@ def test_the_client_holds_no_threshold_and_no_leaf(tmp_path):
 
 
 def test_a_large_batch_gets_a_short_encoding():
-    imported = import_model(exported("xgboost", "binary", *wine("binary")))
-    (single,), (batch,) = (next(refinements(imported, n))[0].interface.head for n in (1, 4096))
-    assert (single.base, single.digits, batch.base, batch.digits) == (256, 1, 16, 2)
+    rows, targets = wine("binary")
+    model = exported("xgboost", "binary", rows, targets)
+    program = hecompile.compile(model, rows, batch_size=4096)
+    assert program.report.passes[0].name == "compare on a grid"
+    assert_within_tolerance(model, program.simulate(rows), rows)
 
 
 @pytest.mark.parametrize("name", ["moose_xgboost_3class", "skl2onnx_lightgbm_iris"])
-def test_other_peoples_trees(shared, name):
-    path = shared / "third_party" / f"{name}.onnx"
+def test_other_peoples_trees(third_party, name):
+    path = third_party / f"{name}.onnx"
     rng = np.random.default_rng(0)
     iris = datasets.load_iris().data[:, :2]
     rows = (rng.permutation(iris) if "iris" in name else rng.normal(size=(150, 4))).astype("f")

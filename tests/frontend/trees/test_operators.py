@@ -8,8 +8,9 @@ from onnx import helper, numpy_helper
 from hecompile.analysis.depth import depth
 from hecompile.errors import ModelError
 from hecompile.frontend import import_model
-from hecompile.frontend.trees import refinements
 from hecompile.frontend.trees.conditions import MODES
+from hecompile.frontend.trees.grid import Grid
+from hecompile.frontend.trees.rewrite import Trees, with_products
 from hecompile.ir.graph import Function
 from hecompile.ir.interpreter import evaluate
 from hecompile.passes.fuse_linear import fuse_linear
@@ -85,29 +86,34 @@ def computed(imported, rows):
 
 
 def assert_matches(model, rows, atol=1e-5):
-    """As imported, with one digit, and with several."""
+    """As imported, on grids of one digit and of several, and exact in both layouts."""
     imported = import_model(model)
     expected = imported.reference({"x": rows})
-    single, several = (list(refinements(imported, size)) for size in (1, 4096))
-    for candidate in imported, single[0][0], several[0][0], several[3][0]:
+    trees = Trees.of(imported)
+    forms = (Grid(256, 1), True), (Grid(16, 2), False), (Grid(32, 3), True), (None, False)
+    for candidate in (
+        imported,
+        *(trees.unpacked(*form) for form in forms),
+        (packed := trees.packed()),
+    ):
         for name, values in computed(candidate, rows).items():
             if values.dtype.kind == "f":
                 np.testing.assert_allclose(values, expected[name], atol=atol, rtol=1e-4)
             else:
                 np.testing.assert_array_equal(values, expected[name])
-    return single[0][0]
+    return packed
 
 
 @pytest.mark.parametrize("modes", [*([mode] for mode in MODES[:6]), MODES[:6]], ids=str)
 def test_every_mode_with_ties_and_missing_values(modes):
-    gridded = assert_matches(model_of(regressor(shape={"modes": modes, "levels": 5})), rows_of())
-    assert gridded.interface.inputs[0].missing
-    assert not any(isinstance(node, Function) for node in gridded.graph.nodes.values())
+    packed = assert_matches(model_of(regressor(shape={"modes": modes, "levels": 5})), rows_of())
+    assert packed.interface.inputs[0].missing
+    assert not any(isinstance(node, Function) for node in packed.graph.nodes.values())
 
 
 def test_nan_is_refused_where_no_split_has_a_branch_for_it():
-    gridded = assert_matches(model_of(regressor(shape={"missing": False})), rows_of(False))
-    assert not gridded.interface.inputs[0].missing
+    packed = assert_matches(model_of(regressor(shape={"missing": False})), rows_of(False))
+    assert not packed.interface.inputs[0].missing
 
 
 @pytest.mark.parametrize("aggregate", ["SUM", "AVERAGE", "MIN", "MAX"])
@@ -215,8 +221,8 @@ def test_scaling_and_imputing_move_into_the_thresholds():
     scaled = helper.make_node(
         "Scaler", ["f"], ["s"], offset=[0.5, -1.0, 0.0, 0.1], scale=[2.0, -0.5, 1.0, 1.3], **ml
     )
-    gridded = assert_matches(model_of(filled, scaled, regressor("s")), rows_of())
-    assert [type(step).__name__ for step in gridded.interface.head] == ["Compare"]
+    packed = assert_matches(model_of(filled, scaled, regressor("s")), rows_of())
+    assert {type(step).__name__ for step in packed.interface.head} == {"RankDigits"}
 
 
 def test_trees_on_mixed_features_keep_their_comparisons():
@@ -228,17 +234,19 @@ def test_trees_on_mixed_features_keep_their_comparisons():
 
 
 def assert_matches_once(model):
-    ((imported, description),) = refinements(import_model(model))
+    assert Trees.of(import_model(model)) is None
+    imported = with_products(import_model(model))
     rows = np.random.default_rng(2).normal(size=(200, FEATURES)).astype(np.float32)
     expected = imported.reference({"x": rows})["y"]
     np.testing.assert_allclose(computed(imported, rows)["y"], expected, atol=1e-5)
-    assert description == ""
     return imported
 
 
 def test_the_depth_is_the_logarithm_of_the_features_on_a_path():
     imported = import_model(model_of(regressor(shape={"levels": 7, "modes": ["LEQ"]})))
-    assert depth(fuse_linear(next(refinements(imported))[0].graph)) <= 3 + np.log2(FEATURES)
+    for of_bits in (True, False):
+        graph = Trees.of(imported).unpacked(Grid(256, 1), of_bits).graph
+        assert depth(fuse_linear(graph)) <= 3 + np.log2(FEATURES)
 
 
 def test_the_grid_does_not_depend_on_where_a_threshold_lies():
@@ -246,7 +254,7 @@ def test_the_grid_does_not_depend_on_where_a_threshold_lies():
         node = regressor(shape={"levels": 6})
         (values,) = (a for a in node.attribute if a.name == "nodes_values")
         values.floats[:] = [value + shift for value in values.floats]
-        (step,) = next(refinements(import_model(model_of(node))))[0].interface.head
+        (step,) = Trees.of(import_model(model_of(node))).unpacked(Grid(16, 2), False).interface.head
         return [step.start.tolist(), step.step.tolist(), step.columns.tolist(), step.base]
 
     assert head(0.01) == head(0.37)

@@ -1,0 +1,104 @@
+"""Slots for rules and for copies of their comparisons, so that no step needs many rotations.
+
+The slots take turns at the features, in a short pattern that repeats. A comparison lies in a slot
+of its feature, where the client's digits already are, and a rule lies a short way before all of its
+comparisons. Adding up a rule's comparisons is then a banded matrix, whatever the trees' shapes.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from hecompile.common.arrays import Indices
+from hecompile.ir.factors import Matrix
+
+BLOCK = 1 << 13
+"""The slots of a ciphertext, at the least. No rule reaches from one block into the next."""
+_LEAST_REACH = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    pattern: Indices
+    """Slot `s` is of the feature `pattern[s % len(pattern)]`."""
+    thresholds: Indices
+    """The comparison in each slot, or -1."""
+    rules: Indices
+    """The slot of each rule."""
+    reads: Matrix
+    """The rules' weights on the comparisons, `[rules, slots]`."""
+
+    @property
+    def size(self) -> int:
+        return len(self.thresholds)
+
+
+def round_up(size: float) -> int:
+    """To a power of two."""
+    return 1 << max(0, int(np.ceil(size)) - 1).bit_length()
+
+
+def in_turns(count: int) -> Indices:
+    """The pattern that treats all features alike, and so tells nothing of the trees."""
+    return np.resize(np.arange(count), round_up(count))
+
+
+def place_evenly(reads: Matrix, features: Indices) -> Placement:
+    """`reads` is `[rules, comparisons]`, and `features` has each comparison's, counting from 0."""
+    pattern, least = in_turns(features.max() + 1), _most_in_a_rule(reads, features)
+    return _place(reads, features, pattern, max(_LEAST_REACH, len(pattern) * int(least.max())))
+
+
+def place_by_demand(reads: Matrix, features: Indices) -> Placement:
+    """With more slots for the features that the trees compare more often."""
+    least = _most_in_a_rule(reads, features)
+    width = round_up(max(_LEAST_REACH, 2 * least.sum()))
+    # A comparison takes a slot about once for each stretch of rules that it is in.
+    entries = reads.tocoo()
+    stretches = np.unique(
+        entries.row.astype(np.int64) // (width // 2) * len(features) + entries.col
+    )
+    demand, copies = np.bincount(features[stretches % len(features)]), least.copy()
+    for _ in range(width - least.sum()):
+        copies[np.argmax(demand / copies)] += 1
+    owners = np.repeat(np.arange(len(copies)), copies)
+    phases = np.concatenate([(np.arange(count) + 0.5) / count for count in copies])
+    return _place(reads, features, owners[np.argsort(phases, kind="stable")], width)
+
+
+def _most_in_a_rule(reads: Matrix, features: Indices) -> Indices:
+    """For each feature, the most comparisons of it that one rule has."""
+    entries = reads.tocoo()
+    counts = sparse.csr_array(
+        (np.ones(entries.nnz, np.int64), (entries.row, features[entries.col]))
+    )
+    return np.asarray(counts.max(axis=0).toarray().ravel())
+
+
+def _place(reads: Matrix, features: Indices, pattern: Indices, reach: int) -> Placement:
+    """Rule after rule, as early as its comparisons fit within `reach` slots from it on."""
+    width, feature_of = len(pattern), features.tolist()
+    block = max(BLOCK, 4 * round_up(reach))
+    turns = [np.flatnonzero(pattern == feature).tolist() for feature in range(pattern.max() + 1)]
+    free, latest = [0] * len(turns), [-1] * len(features)
+    held: dict[int, int] = {}
+    starts, members = reads.indptr.tolist(), reads.indices.tolist()
+    rules, columns, position = [], [], -1
+    for rule in range(reads.shape[0]):
+        own, position = members[starts[rule] : starts[rule + 1]], position + 1
+        while behind := [member for member in own if latest[member] < position]:
+            for member in behind:
+                feature = feature_of[member]
+                period, offset = divmod(max(free[feature], position), width)
+                ahead, turn = divmod(bisect_left(turns[feature], offset), len(turns[feature]))
+                slot = latest[member] = (period + ahead) * width + turns[feature][turn]
+                held[slot], free[feature] = member, slot + 1
+                position = max(position, slot - reach + 1, slot - slot % block)
+        rules.append(position)
+        columns += [latest[member] for member in own]
+    thresholds = np.full(max(position, *columns) + 1, -1)
+    thresholds[columns] = [held[slot] for slot in columns]
+    placed = sparse.csr_array((reads.data, columns, starts), shape=(len(rules), len(thresholds)))
+    return Placement(pattern, thresholds, np.array(rules), placed)
