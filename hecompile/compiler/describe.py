@@ -63,7 +63,7 @@ def describe(job: Job, result: Result, backend_reason: str) -> Report:
         relative_error=accuracy.error,
         clauses=tuple(accuracy.worst_by_kind()),
         is_proven=result.is_proven,
-        values_per_key=result.values_per_key,
+        values_per_key=result.decoding.values_per_key,
         measured_rows=accuracy.rows,
         calibrated=job.sample.calibrated,
         request_bytes=figures.request_bytes,

@@ -4,7 +4,8 @@ import numpy as np
 
 from hecompile.analysis.channels import WIDE_INPUT
 from hecompile.common.arrays import Arrays, Floats
-from hecompile.runtime.interface.grid import Compare
+from hecompile.compiler.text_ranges import text_range
+from hecompile.runtime.interface.grid import GridStep
 from hecompile.runtime.interface.head import Missing, OneHot
 from hecompile.runtime.interface.rows import Range, slabs
 from hecompile.runtime.interface.steps import Interface, ModelInput
@@ -14,6 +15,7 @@ DEFAULT_RANGE = (-1.0, 1.0)
 _SPAN_MARGIN = 0.25
 _TAIL_MARGIN = 3
 _FEW_ROWS = 20
+_SATURATED_MARGIN, _SATURATED_ROWS = 1 / 16, 100
 
 
 def accepted_range(
@@ -22,6 +24,8 @@ def accepted_range(
     asked: tuple[float, float] | None,
     calibration: Arrays | None,
 ) -> Range:
+    if spec.is_text:
+        return text_range(interface, spec, calibration)
     low: Floats | float
     high: Floats | float
     if spec.tokens:
@@ -46,7 +50,7 @@ def accepted_range(
 def is_only_compared(interface: Interface, spec: ModelInput) -> bool:
     """Whether the client turns the input into bits, which are in range whatever it holds."""
     steps = (step for step in interface.head if step.source == spec.name)
-    return all(isinstance(step, Compare | Missing | OneHot) for step in steps)
+    return all(isinstance(step, GridStep | Missing | OneHot) for step in steps)
 
 
 def _widened(calibration: Arrays, spec: ModelInput) -> tuple[Floats, Floats]:
@@ -64,11 +68,22 @@ def _widened(calibration: Arrays, spec: ModelInput) -> tuple[Floats, Floats]:
 
     low, usually_low = np.quantile(least, [0, 0.1], axis=0)
     usually_high, high = np.quantile(most, [0.9, 1], axis=0)
+    is_saturated = (low == usually_low) & (high == usually_high) & (low < high)
+    if spec.size >= WIDE_INPUT and len(least) >= _SATURATED_ROWS and is_saturated.all():
+        margin = _SATURATED_MARGIN * (high - low)
+        return _rounded_outward(low - margin, high + margin, 16)
     # An element that hardly ever varied may yet vary as the others do.
     typical = np.maximum(np.abs(high), max(float(np.median(high - low)), 1))
     margin = np.where(usually_low == usually_high, typical, _SPAN_MARGIN * (high - low))
     caution = 1 + _FEW_ROWS / len(least)
-    return (
+    return _rounded_outward(
         low - caution * (margin + _TAIL_MARGIN * (usually_low - low)),
         high + caution * (margin + _TAIL_MARGIN * (high - usually_high)),
+        2,
     )
+
+
+def _rounded_outward(low: Floats, high: Floats, steps: int) -> tuple[Floats, Floats]:
+    """To a grid of about that many steps. The client learns the range, and must learn no row."""
+    step = np.exp2(np.floor(np.log2((high - low) / steps)))
+    return step * np.floor(low / step), step * np.ceil(high / step)

@@ -1,6 +1,6 @@
 """A compilation in progress. Each step of the pipeline takes one and returns the next."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from hecompile.analysis.accuracy import Accuracy, Judge
@@ -12,7 +12,8 @@ from hecompile.errors import AccuracyError
 from hecompile.frontend import Imported
 from hecompile.ir.graph import Graph
 from hecompile.ir.rewrite import take
-from hecompile.passes.approximate.replace import Fit
+from hecompile.passes.approximate.fit import Fit
+from hecompile.runtime.interface.decoding import Decoding
 from hecompile.runtime.interface.grid import Compare
 from hecompile.runtime.report import PassReport
 
@@ -24,8 +25,7 @@ class Result:
     """Of the circuit's simulator."""
     is_proven: bool = False
     """Whether no accepted row can diverge."""
-    values_per_key: int | None = None
-    """How many decrypted values may reach the server's owner before keys are renewed."""
+    decoding: Decoding = field(default_factory=Decoding)
 
 
 @dataclass(frozen=True)

@@ -4,45 +4,50 @@ from dataclasses import replace
 
 import numpy as np
 
-from hecompile.backends.target import Lowered, Target
+from hecompile.backends.target import Lowered
 from hecompile.common.arrays import Values
 from hecompile.common.progress import announce
+from hecompile.compiler.answer_rounding import round_answers
 from hecompile.compiler.job import Job, Result
+from hecompile.compiler.targets import CkksTask, affordable_ckks_task, target, without_proof
+from hecompile.errors import ModelError, ResourceError
 from hecompile.ir.interpreter import evaluate
 from hecompile.ir.rewrite import elements, take
 from hecompile.runtime.schemes.protocol import scheme
 
 _SIMULATED_ELEMENTS = 1 << 25
-_FEWEST_SIMULATED_ROWS = 64
-_ATTEMPTS = 4
+_FEWEST_SIMULATED_ROWS, _MOST_SIMULATED_ELEMENTS = 64, 1 << 26
+_ATTEMPTS = 3
 
 
 def lower_to_ckks(job: Job) -> Job:
-    from hecompile.backends.ckks.lower import lower
-
-    clear = evaluate(job.graph, job.judge.inputs)
-    noiseless = job.judge.measure(clear)
+    task = affordable_ckks_task(job)
+    clear = evaluate(task.graph, job.judge.inputs)
+    noiseless = job.judge.measure(task.decoding.decode(clear))
     if noiseless.measured_excess > 1:
         raise job.refusal(
-            f"even without encryption the program has {noiseless}",
-            "a larger --tolerance",
-            "exporting the model in float32, if it rounds to a narrower type",
+            f"even without encryption the program has {noiseless}", *job.larger_tolerance(noiseless)
         )
-    target = _target(job, job.imported.interface.encode(job.sample.rows))
-    precision = min(target.precision, job.options.tolerance / 4)
-    rows = max(_FEWEST_SIMULATED_ROWS, _SIMULATED_ELEMENTS // elements(job.graph))
+    size = elements(task.graph)
+    fewest = min(_FEWEST_SIMULATED_ROWS, max(8, _MOST_SIMULATED_ELEMENTS // size))
+    rows = max(fewest, _SIMULATED_ELEMENTS // size)
     attempts: list[Result] = []
     for _ in range(_ATTEMPTS):
-        lowered = lower(job.graph, replace(target, precision=precision))
-        simulated = _simulate(lowered, take(job.judge.inputs, slice(rows)))
-        attempts.append(Result(lowered, job.judge.measure(_with_noise(clear, simulated))))
-        accuracy = attempts[-1].accuracy
-        if accuracy.measured_excess <= 1 and accuracy.excess <= max(1, 1.1 * noiseless.excess):
+        task, lowered = _lowered(task)
+        decrypted = _with_noise(clear, _simulate(lowered, take(job.judge.inputs, slice(rows))))
+        degree = int(lowered.figures.parameters["ring_degree"])
+        decoding, accuracy = round_answers(
+            job.judge, task.decoding, decrypted, dict(lowered.noise), degree
+        )
+        attempts.append(Result(lowered, accuracy, task.target.proven is not None, decoding))
+        is_good = accuracy.measured_excess <= 1 and accuracy.excess <= max(
+            1, 1.1 * noiseless.excess
+        )
+        if is_good or lowered.shortfall:
             break
-        # A bootstrap's own noise does not shrink.
-        if lowered.figures.parameters["bootstraps"] and len(attempts) > 1:
-            break
-        precision /= float(np.clip(2 * accuracy.excess, 4, 64))
+        finer = float(np.clip(2 * accuracy.excess, 4, 64))
+        allowances = {key: allowed / finer for key, allowed in task.target.allowances.items()}
+        task = replace(task, target=replace(task.target, allowances=allowances))
     best = min(attempts, key=lambda r: (r.accuracy.measured_excess > 1, r.accuracy.excess))
     return _finished(job, best, rows)
 
@@ -50,22 +55,21 @@ def lower_to_ckks(job: Job) -> Job:
 def lower_to_tfhe(job: Job) -> Job:
     from hecompile.backends.tfhe.lower import lower
 
-    lowered = lower(job.graph, _target(job, job.sample.for_fitting(job.imported)), job.judge)
+    lowered = lower(job.graph, target(job, "tfhe", job.sample.for_fitting(job.imported)), job.judge)
     accuracy = job.judge.measure(_simulate(lowered, job.judge.inputs))
     return _finished(job, Result(lowered, accuracy), accuracy.rows)
 
 
-def _target(job: Job, samples: Values) -> Target:
-    options, several_inputs = job.options, len(job.imported.interface.inputs) > 1
-    return Target(
-        samples=samples,
-        calibrated=job.sample.calibrated,
-        bounds=job.sample.bounds(job.imported),
-        batch_size=options.batch_size,
-        security=options.security,
-        public_key=several_inputs if options.public_key is None else options.public_key,
-        memory_bytes=options.memory_bytes,
-    )
+def _lowered(task: CkksTask) -> tuple[CkksTask, Lowered]:
+    """The task that was carried out, which may have lost its proof, and the circuit."""
+    from hecompile.backends.ckks.lower import lower
+
+    try:
+        return task, lower(task.graph, task.target)
+    except (ModelError, ResourceError):
+        if task.target.proven is None:
+            raise
+    return _lowered(without_proof(task))
 
 
 def _simulate(lowered: Lowered, rows: Values) -> Values:
@@ -86,7 +90,9 @@ def _with_noise(clear: Values, simulated: Values) -> Values:
 def _finished(job: Job, result: Result, simulated_rows: int) -> Job:
     lowered, accuracy = result.lowered, result.accuracy
     if accuracy.measured_excess > 1:
-        raise job.refusal(f"the simulated circuit has {accuracy}", "a larger --tolerance")
+        cause = f"the simulated circuit has {accuracy}"
+        cause += f", since {lowered.shortfall}" * bool(lowered.shortfall)
+        raise job.refusal(cause, *job.larger_tolerance(accuracy))
     change = f"depth {lowered.figures.depth}; simulated, it has {accuracy}"
     if simulated_rows < accuracy.rows:
         change += f" ({simulated_rows:,} went through the simulator, and lent the rest their noise)"

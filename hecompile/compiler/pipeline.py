@@ -7,13 +7,14 @@ from typing import Any
 import onnx
 
 from hecompile.common.progress import announce
+from hecompile.compiler.approximation import approximate
 from hecompile.compiler.calibration import Calibration, row_shapes, with_column_names
 from hecompile.compiler.describe import with_report
 from hecompile.compiler.grid import start
 from hecompile.compiler.job import Job
 from hecompile.compiler.lowering import lower_to_ckks, lower_to_tfhe
 from hecompile.compiler.options import Options
-from hecompile.compiler.steps import approximate, fuse, hand_to_client, round_weights
+from hecompile.compiler.steps import fuse, hand_to_client, round_weights
 from hecompile.errors import AccuracyError, Error, ModelError
 from hecompile.frontend import import_model
 from hecompile.runtime.program import Program
@@ -91,7 +92,7 @@ def compile(
     lowered = job.result.lowered
     halves = (lowered.backend, lowered.client, lowered.server)
     interface = with_column_names(job.imported.interface, calibration)
-    program = Program.build(interface, job.sample.ranges, *halves)
+    program = Program.build(interface, job.sample.ranges, *halves, decoding=job.result.decoding)
     return with_report(program, job, imported, reason)
 
 

@@ -48,7 +48,7 @@ class _Quantizer(Layerwise):
     def replacement(self, name: str, node: Node) -> Node:
         if isinstance(node, Linear) and node.factors:
             return self._linear(replace(node, factors=_unmixed(node.factors)))
-        if isinstance(node, Polynomial) and self._coefficients:
+        if isinstance(node, Polynomial) and self._coefficients and node.coefficients[:, :-1].any():
             return _rounded_series(node, self.values[node.source])
         return node
 

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from hecompile.analysis.accuracy.clauses import Clause
 from hecompile.common.text import printable
 from hecompile.ir.graph import Graph, Node
-from hecompile.passes.approximate.replace import Fit
+from hecompile.passes.approximate.fit import Fit
 from hecompile.report import diagram, plot, scatter
 from hecompile.report.names import CLAUSE_TITLES, duration, facts, kind
 from hecompile.runtime.report import LayerReport, Report

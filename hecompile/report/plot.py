@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hecompile.common.arrays import Floats
-from hecompile.passes.approximate.replace import Fit
+from hecompile.passes.approximate.fit import Fit
 
 WIDTH, HEIGHT = 280, 150
 _POINTS = 140

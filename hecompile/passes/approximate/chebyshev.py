@@ -1,122 +1,106 @@
 """Least-squares polynomials for a function, one for each channel, weighted by that channel's data.
 
-A polynomial explodes just outside its interval. So the interval is wider than the data, and a
-little weight on all of it keeps the polynomial tame where no row has been yet.
+Some weight lies on the whole interval, so that a fit also holds where no row has been yet.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.polynomial import chebyshev
-from numpy.typing import NDArray
 from scipy import ndimage
 
 from hecompile.common.arrays import Bounds, Floats, Indices
-
-ChannelFunction = Callable[[Floats], Floats]
-"""Maps `[points, channels]` to the same."""
+from hecompile.ir.series import clenshaw
+from hecompile.passes.approximate.intervals import ChannelFunction
 
 _COUNTED_VALUES = 1 << 20
 _SOLVED_ELEMENTS = 1 << 22
-_EDGE_STEPS = np.geomspace(1e-7, 1, 256)[:, None]
-_EDGE_GAP = 0.75
-_LARGEST_PLATEAU = 8  # of a bounded activation, such as ReLU6
 
 
 @dataclass(frozen=True, eq=False)
-class Series:
-    """Channel `c` is `coefficients[c]` as a Chebyshev series in `(x - centre[c]) / radius[c]`."""
+class Samples:
+    """A function and its data on each channel's interval, at `centre + radius * points`."""
 
     centre: Floats
     radius: Floats
-    coefficients: Floats
     points: Floats
-    """Where in [-1, 1] the fit was made."""
+    """Rising, within [-1, 1]."""
     target: Floats  # [points, channels]
     density: Floats  # [points, channels]: the data's share near each point
+    weights: Floats  # [points, channels]
+
+    @classmethod
+    def of(
+        cls,
+        function: ChannelFunction,
+        values: Floats,
+        channel: Indices,
+        interval: Bounds,
+        points: Floats,
+        spread: float,
+    ) -> "Samples":
+        """The data `values[rows, elements]` weighs 1 in all, and the whole interval `spread`."""
+        low, high = interval
+        centre, radius = (high + low) / 2, (high - low) / 2
+        values = values[: max(32, _COUNTED_VALUES // values.shape[1])]
+        density = _density((values - centre[channel]) / radius[channel], channel, points)
+        target = function(np.outer(points, radius) + centre)
+        defined = np.isfinite(target)
+        # Few rows leave gaps between them that other rows will fall in.
+        blurred = ndimage.uniform_filter1d(density, min(len(points) // 16, 33), axis=0)
+        weights = 0.9 * density + 0.1 * np.maximum(blurred, 0) + spread / len(points)
+        weights = np.where(defined, weights, 1e-3 * weights)
+        return cls(centre, radius, points, np.where(defined, target, 0), density, weights)
 
 
-def widened(function: ChannelFunction, seen: Bounds, factor: float) -> Bounds:
-    """`factor` times as wide, but short of any pole or edge of the function's domain."""
-    low, high = seen
-    radius = (high - low) / 2
-    # A channel that never varied gets the width of those that did.
-    varies = radius > 1e-9 * np.maximum(np.abs(high), np.median(radius))
-    radius = np.where(varies, radius, np.median(radius[varies]) if varies.any() else 1)
-    margin = (factor - 1) * radius
-    below, above = _room(function, low, -margin), _room(function, high, margin)
-    return low - below * margin, high + above * margin
+def points_for(degree: int) -> Floats:
+    return chebyshev.chebpts1(max(256, (8 if degree < 128 else 4) * (degree + 1)))
 
 
-def _room(function: ChannelFunction, start: Floats, step: Floats) -> Floats:
-    """The share of `step` that can be taken."""
-    size = np.abs(function(start + _EDGE_STEPS * step))
-    undefined = ~np.isfinite(size)
-    size = np.where(undefined, 0, size)
-    peak = size.max(axis=0)
-    # Past a pole the function falls again, or a clamp holds it. Mere growth goes on to the end.
-    is_pole = (peak > 8 * np.maximum(size[0], size[-1])) | (
-        (peak > np.maximum(2 * size[0], _LARGEST_PLATEAU)) & (size[-1] == size[-2])
-    )
-    edge = np.where(undefined.any(axis=0), undefined.argmax(axis=0), size.argmax(axis=0))
-    return np.where(is_pole | undefined.any(axis=0), _EDGE_GAP * _EDGE_STEPS[edge, 0], 1)
-
-
-def fit_series(
-    function: ChannelFunction,
-    values: Floats,
-    channel: Indices,
-    interval: Bounds,
-    degree: int,
-    spread: float,
-) -> Series:
-    """The data weighs 1 in all, and the whole interval `spread`."""
-    low, high = interval
-    centre, radius = (high + low) / 2, (high - low) / 2
-    count = max(256, 8 * (degree + 1))
-    points = np.cos(np.pi * (np.arange(count) + 0.5) / count)
-    density = _density(values, channel, centre, radius, count)
-    places: Floats = np.outer(points, radius)
-    target, defined = _tamed(function(places + centre), density)
-
-    # Few rows leave gaps between them that other rows will fall in.
-    blurred = ndimage.uniform_filter1d(density, count // 16, axis=0)
-    weights: Floats = 0.95 * density + 0.05 * blurred + spread / count
-    weights[~defined] *= 1e-3
-    basis = chebyshev.chebvander(points, 2 * degree)
-    moments, wanted = weights.T @ basis, (weights * target).T @ basis[:, : degree + 1]
+def fit_series(samples: Samples, degree: int) -> Floats:
+    """Chebyshev coefficients, `[channels, degree + 1]`."""
+    basis = chebyshev.chebvander(samples.points, 2 * degree)
+    moments = samples.weights.T @ basis
+    wanted = (samples.weights * samples.target).T @ basis[:, : degree + 1]
     coefficients = np.empty_like(wanted)
     step = max(1, _SOLVED_ELEMENTS // (degree + 1) ** 2)
     for start in range(0, len(wanted), step):
         some = slice(start, start + step)
         coefficients[some] = np.linalg.solve(gram(moments[some]), wanted[some, :, None])[..., 0]
-    return Series(centre, radius, coefficients, points, target, density)
+    return coefficients
 
 
 def gram(moments: Floats) -> Floats:
     """From the means of T_0 ... T_2d, those of T_i T_j = (T_{i+j} + T_{|i-j|}) / 2."""
-    i, j = np.indices((moments.shape[1] // 2 + 1,) * 2)
-    return np.asarray((moments[:, i + j] + moments[:, abs(i - j)]) / 2)
+    size = moments.shape[1] // 2 + 1
+    mirrored = np.concatenate([moments[:, size - 1 : 0 : -1], moments[:, :size]], axis=1)
+    windows = np.lib.stride_tricks.sliding_window_view
+    sums, differences = windows(moments, size, axis=1), windows(mirrored, size, axis=1)[:, ::-1]
+    return np.asarray((sums + differences) / 2)
 
 
-def _density(
-    values: Floats, channel: Indices, centre: Floats, radius: Floats, count: int
-) -> Floats:
-    values = values[: max(32, _COUNTED_VALUES // values.shape[1])]
-    unit = ((values - centre[channel]) / radius[channel]).astype(np.float32)
-    bins = (np.arccos(np.clip(unit, -1, 1)) * np.float32(count / np.pi)).astype(np.int64)
-    cells = np.minimum(bins, count - 1) * len(centre) + channel
-    counts = np.bincount(cells.ravel(), minlength=count * len(centre)).reshape(count, -1)
-    return np.asarray(counts / counts.sum(axis=0))
+def evaluate_series(coefficients: Floats, points: Floats) -> Floats:
+    """Each channel's series at its column of `points`."""
+    columns = np.broadcast_to(points, (len(points), len(coefficients)))
+    return np.asarray(clenshaw(columns.copy(), coefficients.T.copy()))
 
 
-def _tamed(target: Floats, density: Floats) -> tuple[Floats, NDArray[np.bool_]]:
-    """Away from the data, an exponential's growth would outweigh the data. It is cut off."""
-    defined = np.isfinite(target)
-    usable = defined & (density > 0)
-    low = np.where(usable, target, np.inf).min(axis=0)
-    high = np.where(usable, target, -np.inf).max(axis=0)
-    low, high = (np.where(usable.any(axis=0), bound, 0) for bound in (low, high))
-    reach = 3 * np.maximum(high - low, np.median(high - low))
-    return np.clip(np.where(defined, target, low), low - reach, high + reach), defined
+def substituted(coefficients: Floats, scale: Floats, shift: Floats) -> Floats:
+    """The same polynomials of `scale * x + shift`, as series in `x`."""
+    terms = coefficients.shape[1]
+    nodes = chebyshev.chebpts1(terms)
+    values = evaluate_series(coefficients, np.outer(nodes, scale) + shift)
+    result: Floats = values.T @ chebyshev.chebvander(nodes, terms - 1) * (2 / terms)
+    result[:, 0] /= 2
+    return result
+
+
+def _density(unit: Floats, channel: Indices, points: Floats) -> Floats:
+    """Each value is shared between the points on either side of it, which keeps the mean."""
+    channels = int(channel.max()) + 1
+    places = np.interp(unit, points, np.arange(len(points)) * (1 - 1e-12))
+    below = places.astype(np.int64)
+    cells, above = (below * channels + channel).ravel(), (places - below).ravel()
+    size = len(points) * channels
+    counts = np.bincount(cells, 1 - above, size) + np.bincount(cells + channels, above, size)
+    return np.asarray(counts.reshape(-1, channels) / counts.reshape(-1, channels).sum(axis=0))

@@ -16,19 +16,20 @@ import numpy as np
 
 from hecompile.analysis.accuracy import Accuracy, Judge
 from hecompile.analysis.depth import digraph
+from hecompile.analysis.stress import StressTest
 from hecompile.common.arrays import Values
 from hecompile.common.progress import announce
 from hecompile.ir.graph import Function, Graph, Maximum
 from hecompile.ir.interpreter import evaluate
 from hecompile.ir.rewrite import elements, take
-from hecompile.passes.approximate.replace import Approximation, Style, approximate
+from hecompile.passes.approximate.alarm import answers
+from hecompile.passes.approximate.fit import DEGREES, Degree, levels_of
+from hecompile.passes.approximate.replace import Approximation, Style, approximate, layer_of
 from hecompile.passes.fitting.layerwise import rows_to_fit
 from hecompile.passes.fuse_linear import fuse_linear
 from hecompile.runtime.interface.rows import count
 
-DEGREES = (1, 3, 7, 15, 31, 63, 127)
-
-Plan = tuple[int, ...]
+Choice = tuple[int, ...]
 """For each layer, an index into `DEGREES`."""
 
 _TOP = len(DEGREES) - 1
@@ -36,21 +37,24 @@ _MOST_LAYERS = 32
 # Work is counted in the values computed, never in seconds, so that results repeat.
 _PROBE_ELEMENTS = 1 << 24
 _TRIAL_ELEMENTS = 1 << 28
-_FEWEST_PROBE_ROWS, _MOST_PROBE_ROWS = 24, 1024
-_FEWEST_TRIALS, _MOST_TRIALS = 2, 14
-_USUAL_SLACK = 7  # A classifier's relative error for each share of changed predictions.
+_FEWEST_PROBE_ROWS, _MOST_PROBE_ROWS = 24, 512
+_FEWEST_TRIALS, _MOST_TRIALS = 2, 10
 _AIM, _HOPEFUL = 0.95, 1.15  # Excesses: to aim for, and still worth a trial.
 _CLOSE = 1.12  # Out of trials, the search settles for a cost within this factor of one that fails.
-_WIDER, _WIDEST = 1.3, 4
-"""Once a held-out row has diverged, all later trials get wider intervals."""
+_FRUITLESS_TRIALS, _PROGRESS = 4, 0.8
+"""The search gives up once that many failing trials have not lowered the excess by this factor."""
+_WIDER, _WIDEST = 1.3, 2
+"""Once a held-out row has been flagged, all later trials get wider intervals."""
 
 
 @dataclass(frozen=True)
 class Trial:
     approximation: Approximation
     accuracy: Accuracy
+    stress: float
+    """The error on unusual rows, as a multiple of what it may be."""
     excess: float
-    """The accuracy's, against the share of the tolerance that the polynomials may use."""
+    """The worse of that and the accuracy's, against the polynomials' share of the tolerance."""
 
 
 @dataclass(frozen=True)
@@ -62,48 +66,51 @@ class Outcome:
     """If none passes, the layers that the error comes from, and their shares of it."""
 
 
-def find_degrees(
-    graph: Graph, rows: Values, judge: Judge, style: Style, share: float = 1
-) -> Outcome:
-    search = _Search(graph, rows, judge, style, share)
-    plan = search.first_passing()
-    if plan is None:
-        best = min(search.trials.values(), key=lambda trial: trial.excess)
-        return Outcome(best, len(search.trials), search.blame())
-    return Outcome(search.trials[search.lowered(plan)], len(search.trials))
+@dataclass(frozen=True)
+class Goal:
+    judge: Judge
+    stress: StressTest
+    share: float = 1
+    """How much of the tolerance the polynomials may use."""
+    deepest: float = np.inf
+    """The depth past which a result would be of no use."""
+
+
+def find_degrees(graph: Graph, rows: Values, goal: Goal, style: Style) -> Outcome:
+    search = _Search(graph, rows, goal, style)
+    choice = search.first_passing()
+    if choice is not None:
+        return Outcome(search.trials[search.lowered(choice)], len(search.trials))
+    # Among trials that are about as good, the first is the cheapest.
+    least = min(trial.excess for trial in search.trials.values())
+    choice = next(c for c, trial in search.trials.items() if trial.excess <= 1.05 * least)
+    return Outcome(search.trials[choice], len(search.trials), search.blame(choice))
 
 
 def _layers(graph: Graph) -> list[list[str]]:
-    """The nodes that get one degree between them, such as all time steps of one gate."""
-    by_origin = defaultdict(list)
+    """The nodes that get one degree between them."""
+    by_layer = defaultdict(list)
     for name, node in graph.nodes.items():
         if isinstance(node, Function | Maximum):
-            by_origin[node.origin or name, _label(node)].append(name)
-    layers = list(by_origin.values())
-    if len(layers) <= _MOST_LAYERS:
-        return layers
-    layers.sort(key=lambda names: _label(graph.nodes[names[0]]))
+            by_layer[layer_of(name, node)].append(name)
+    if len(by_layer) <= _MOST_LAYERS:
+        return list(by_layer.values())
+    layers = [by_layer[layer] for layer in sorted(by_layer, key=lambda layer: layer[1])]
     runs = np.array_split(np.arange(len(layers)), _MOST_LAYERS)
     return [[name for index in run for name in layers[index]] for run in runs]
 
 
-def _label(node: object) -> str:
-    return node.label if isinstance(node, Function) else "Maximum"
-
-
 class _Search:
-    def __init__(
-        self, graph: Graph, rows: Values, judge: Judge, style: Style, share: float
-    ) -> None:
-        self.graph, self.judge, self.style, self.share = graph, judge, style, share
+    def __init__(self, graph: Graph, rows: Values, goal: Goal, style: Style) -> None:
+        self.graph, self.goal, self.style = graph, goal, style
         self.layers = _layers(graph)
-        self.trials: dict[Plan, Trial] = {}
+        self.trials: dict[Choice, Trial] = {}
         self._damages: dict[tuple[int, int], float] = {}
-        self._widening = style.widening
+        self._caution = style.caution
         self._flow = digraph(graph)
         self._order = list(nx.topological_sort(self._flow))
 
-        size = elements(graph)
+        size, judge = elements(graph), goal.judge
         self._rows = rows_to_fit(graph, rows)
         few = _PROBE_ELEMENTS // (size * len(self.layers))
         few = min(max(few, _FEWEST_PROBE_ROWS), _MOST_PROBE_ROWS)
@@ -113,51 +120,56 @@ class _Search:
         trial_elements = size * (count(self._rows) + count(judge.inputs))
         self._budget = np.clip(_TRIAL_ELEMENTS // trial_elements, _FEWEST_TRIALS, _MOST_TRIALS)
 
-    def _degrees(self, steps: dict[int, int]) -> dict[str, int]:
+    def _degrees(self, steps: dict[int, int]) -> dict[str, Degree]:
         return {name: DEGREES[step] for layer, step in steps.items() for name in self.layers[layer]}
 
-    def _trial(self, plan: Plan) -> Trial:
-        while plan not in self.trials:
+    def _trial(self, choice: Choice) -> Trial:
+        goal = self.goal
+        while choice not in self.trials:
             announce(f"Fitting polynomials, trial {len(self.trials) + 1}")
-            degrees = self._degrees(dict(enumerate(plan)))
-            style = replace(self.style, widening=self._widening)
+            degrees = self._degrees(dict(enumerate(choice)))
+            style = replace(self.style, caution=self._caution)
             fitted = approximate(self.graph, degrees, self._rows, style)
             fitted = replace(fitted, graph=fuse_linear(fitted.graph))
-            accuracy = self.judge.test(fitted.graph)
-            if accuracy.diverged and self._widening < _WIDEST:
-                self._widening *= _WIDER
-            else:
-                self.trials[plan] = Trial(fitted, accuracy, accuracy.excess / self.share)
-        return self.trials[plan]
+            accuracy = goal.judge.measure(answers(fitted.graph, goal.judge.inputs))
+            if accuracy.diverged and self._caution < _WIDEST and not style.proves:
+                self._caution *= _WIDER
+                continue
+            stress = goal.stress.excess(answers(fitted.graph, goal.stress.inputs))
+            excess = max(accuracy.excess / goal.share, stress)
+            self.trials[choice] = Trial(fitted, accuracy, stress, excess)
+        return self.trials[choice]
 
     def _damage(self, layer: int, step: int) -> float:
-        """The outputs' squared relative error with only this layer approximated."""
+        """The outputs' squared error, in allowances, with only this layer approximated."""
         if (layer, step) not in self._damages:
-            announce("Probing layers", len(self._damages), len(DEGREES) * len(self.layers))
+            done = len(self._damages)
+            announce("Probing layers", done, max(7 * len(self.layers), done + len(self.layers)))
             degrees = self._degrees({layer: step})
             fitted = approximate(self.graph, degrees, self._probe_rows, self.style)
-            found = evaluate(fitted.graph, self._probe_inputs)
+            found = evaluate(replace(fitted.graph, outputs=self.graph.outputs), self._probe_inputs)
+            allowances = self.goal.judge.allowances
             with np.errstate(all="ignore"):
                 errors = sum(
-                    np.mean((found[key] - exact) ** 2, axis=1) / (np.nanmean(exact**2) or 1)
+                    np.mean(((found[key] - exact) / allowances[key]) ** 2, axis=1)
                     for key, exact in self._probe_outputs.items()
                 )
             # Intervals from so few rows are too narrow for the odd row, which says nothing.
-            errors = np.nan_to_num(errors, nan=1e6, posinf=1e6)
-            capped = np.minimum(errors, np.quantile(errors, 0.9, method="lower"))
+            errors = np.nan_to_num(errors, nan=1e12, posinf=1e12)
+            capped = np.minimum(errors, np.quantile(errors, 0.97, method="lower"))
             self._damages[layer, step] = float(capped.mean()) + 1e-18
         return self._damages[layer, step]
 
-    def _error(self, plan: Plan) -> float:
-        return float(np.sqrt(sum(self._damage(*choice) for choice in enumerate(plan))))
+    def _error(self, choice: Choice) -> float:
+        return float(np.sqrt(sum(self._damage(*pair) for pair in enumerate(choice))))
 
-    def _cost(self, plan: Plan) -> float:
+    def _cost(self, choice: Choice) -> float:
         """The depth, plus a fraction that grows with the multiplications."""
         levels, products, most = {}, 0, 1
-        for layer, step in enumerate(plan):
+        for layer, step in enumerate(choice):
             for name in self.layers[layer]:
                 node = self.graph.nodes[name]
-                inner = DEGREES[step].bit_length() if step else 0
+                inner = levels_of(DEGREES[step]) if step else 0
                 levels[name], size = inner, node.size
                 if isinstance(node, Maximum):
                     pairs = node.windows.shape[1] - 1
@@ -173,80 +185,107 @@ class _Search:
             depths[name] = max(paths, default=0)
         return max(depths.values()) + products / most
 
-    def _path(self) -> Iterator[Plan]:
-        """From the cheapest plan up, each time raising the layer that gains most for its cost."""
-        plan = (0,) * len(self.layers)
+    def _path(self) -> Iterator[Choice]:
+        """From the cheapest choice up, each time raising the layer that gains most for its cost."""
+        choice = (0,) * len(self.layers)
         while True:
-            yield plan
-            cost, gains = self._cost(plan), {}
-            for layer, step in enumerate(plan):
+            yield choice
+            cost, gains = self._cost(choice), {}
+            for layer, step in enumerate(choice):
+                before = self._damage(layer, step)
+                if before < 1e-4 * self._error(choice) ** 2:
+                    continue
                 # One step up may be no better, as from the mean to a rough maximum.
                 for higher in range(step + 1, _TOP + 1):
-                    raised = _with(plan, layer, higher)
-                    before, after = self._damage(layer, step), self._damage(layer, higher)
+                    raised, after = _with(choice, layer, higher), self._damage(layer, higher)
                     gains[raised] = (before - after) / max(self._cost(raised) - cost, 0.25)
                     if after < before / 2:
                         break
-            if not gains:
+            best = max(gains, key=lambda raised: gains[raised], default=None)
+            if best is None or gains[best] <= 0 or self._cost(best) > self.goal.deepest:
                 return
-            plan = max(gains, key=lambda raised: gains[raised])
+            choice = best
 
-    def first_passing(self) -> Plan | None:
-        path: list[Plan] = []
+    def first_passing(self) -> Choice | None:
+        path: list[Choice] = []
         ahead = self._path()
-        failing: Plan | None = None
-        passing: Plan | None = None
+        failing: Choice | None = None
+        passing: Choice | None = None
         while True:
             allowed = self._allowed_error(failing, passing)
             end = path.index(passing) if passing else None
             untried = path[path.index(failing) + 1 if failing else 0 : end]
-            plan = None
-            for plan in chain(untried, () if passing else ahead):
-                path += [plan] * (plan not in path)
-                if self._error(plan) <= allowed:
+            choice = None
+            for choice in chain(untried, () if passing else ahead):
+                path += [choice] * (choice not in path)
+                if self._error(choice) <= allowed:
                     break
-            if plan is None:
-                return passing
-            failing, passing = (failing, plan) if self._trial(plan).excess <= 1 else (plan, passing)
+            if choice is None:
+                return passing or self._beyond(failing)
+            passes = self._trial(choice).excess <= 1
+            failing, passing = (failing, choice) if passes else (choice, passing)
+            if not passing and self._is_fruitless():
+                return self._beyond(failing)
             if passing and len(self.trials) >= self._budget:
                 is_close = failing and self._cost(passing) < _CLOSE * self._cost(failing)
                 if is_close or len(self.trials) >= 2 * self._budget:
                     return passing
 
-    def _allowed_error(self, failing: Plan | None, passing: Plan | None) -> float:
+    def _beyond(self, choice: Choice | None) -> Choice | None:
+        """Raise every layer at once. The probes' few rows may be blind to what the trials see."""
+        assert choice
+        for _ in range(_FRUITLESS_TRIALS):
+            raised = tuple(min(max(step + 1, min(choice) + 2), _TOP) for step in choice)
+            if raised == choice or self._cost(raised) > self.goal.deepest:
+                break
+            if self._trial(raised).excess <= 1:
+                return raised
+            choice = raised
+        return None
+
+    def _is_fruitless(self) -> bool:
+        excesses = [trial.excess for trial in self.trials.values()]
+        earlier, recent = excesses[:-_FRUITLESS_TRIALS], excesses[-_FRUITLESS_TRIALS:]
+        return bool(earlier) and min(recent) >= _PROGRESS * min(earlier)
+
+    def _allowed_error(self, failing: Choice | None, passing: Choice | None) -> float:
         """The probes' error at which the tolerance is just met, going by the nearest trials."""
         known = [
-            (np.log(np.clip(self.trials[plan].excess, 0.25, 4) / _AIM), np.log(self._error(plan)))
-            for plan in (passing, failing)
-            if plan
+            (np.log(np.clip(self.trials[c].excess, 0.25, 4) / _AIM), np.log(self._error(c)))
+            for c in (passing, failing)
+            if c
         ]
         if len(known) == 2:
             excesses, errors = np.transpose(known)
             return float(np.exp(np.interp(0, excesses, errors)))
-        if known:
-            return float(np.exp(known[0][1] - known[0][0]))
-        slack = _USUAL_SLACK if self.judge.task == "classification" else 1
-        return self.share * self.judge.tolerance * slack
+        return float(np.exp(known[0][1] - known[0][0])) if known else self.goal.share
 
-    def lowered(self, plan: Plan) -> Plan:
+    def lowered(self, choice: Choice) -> Choice:
         while len(self.trials) < self._budget:
-            error, cost = self._error(plan), self._cost(plan)
-            limit = _HOPEFUL * error / max(self.trials[plan].excess, 1e-9)
-            lower = [_with(plan, layer, s) for layer, step in enumerate(plan) for s in range(step)]
-            hopeful = [p for p in lower if p not in self.trials and self._error(p) < limit]
+            error, cost = self._error(choice), self._cost(choice)
+            limit = _HOPEFUL * error / max(self.trials[choice].excess, 1e-9)
+            lower = [
+                _with(choice, layer, lower_step)
+                for layer, step in enumerate(choice)
+                for lower_step in range(step)
+            ]
+            hopeful = [c for c in lower if c not in self.trials and self._error(c) < limit]
             if not hopeful:
                 break
-            best = min(hopeful, key=lambda p: (self._error(p) - error) / (cost - self._cost(p)))
-            plan = best if self._trial(best).excess <= 1 else plan
-        return plan
+            best = min(hopeful, key=lambda c: (self._error(c) - error) / (cost - self._cost(c)))
+            choice = best if self._trial(best).excess <= 1 else choice
+        return choice
 
-    def blame(self) -> tuple[tuple[str, float], ...]:
-        damages = np.array([self._damage(layer, _TOP) for layer in range(len(self.layers))])
+    def blame(self, choice: Choice) -> tuple[tuple[str, float], ...]:
+        damages = np.array([self._damage(*pair) for pair in enumerate(choice)])
         nodes = (self.graph.nodes[names[0]] for names in self.layers)
-        names = [f"{', '.join(map(repr, node.origin))} ({_label(node)})" for node in nodes]
+        names = [
+            f"{', '.join(map(repr, node.origin))} ({getattr(node, 'label', 'Maximum')})"
+            for node in nodes
+        ]
         shares = sorted(zip(names, damages / damages.sum(), strict=True), key=lambda s: -s[1])
         return tuple((name, float(share)) for name, share in shares if share >= shares[0][1] / 5)
 
 
-def _with(plan: Plan, layer: int, step: int) -> Plan:
-    return (*plan[:layer], step, *plan[layer + 1 :])
+def _with(choice: Choice, layer: int, step: int) -> Choice:
+    return (*choice[:layer], step, *choice[layer + 1 :])

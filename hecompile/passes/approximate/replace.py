@@ -2,9 +2,11 @@
 
 Each layer is fitted to what the already approximated layers produce, and each linear map after
 it is refitted. A maximum is taken in pairs, max(a, b) == b + relu(a - b); at degree 1 it is a
-scaled mean instead.
+scaled mean instead. Bounds that hold for every accepted row are carried along: a polynomial whose
+interval contains them is proven, and any other gets an alarm.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -12,88 +14,103 @@ import numpy as np
 from scipy import sparse
 
 from hecompile.analysis.channels import by_channel, channel_range, channels_of, numbered, variants
+from hecompile.analysis.ranges import node_bounds
+from hecompile.analysis.tails import Extent
 from hecompile.common.arrays import Bounds, Floats, Indices, Values
 from hecompile.ir.factors import Gather
-from hecompile.ir.graph import Add, Function, Graph, Linear, Maximum, Node, Polynomial
+from hecompile.ir.graph import Add, Function, Graph, Linear, Maximum, Multiply, Node, Polynomial
 from hecompile.ir.interpreter import apply
 from hecompile.ir.rewrite import fresh_name
-from hecompile.passes.approximate.chebyshev import ChannelFunction, Series, fit_series, widened
+from hecompile.ir.tournament import rounds
+from hecompile.passes.approximate import alarm as alarms
+from hecompile.passes.approximate.alarm import Alarm
+from hecompile.passes.approximate.chebyshev import (
+    Samples,
+    evaluate_series,
+    fit_series,
+    points_for,
+    substituted,
+)
+from hecompile.passes.approximate.composite import (
+    Composite,
+    around_bend,
+    composite_points,
+    fit_composite,
+)
+from hecompile.passes.approximate.fit import Degree, Fit, stages_of
+from hecompile.passes.approximate.intervals import (
+    ChannelFunction,
+    quiet_interval,
+    reachable,
+    widened,
+)
 from hecompile.passes.fitting.layerwise import Layerwise
 from hecompile.passes.fitting.refit import refit
 from hecompile.passes.order_pooling import order_pooling
 from hecompile.passes.round_weights import power_of_two
 
-Degrees = Mapping[str, int]
+Degrees = Mapping[str, Degree]
 """By node. A node that is not named stays exact."""
 
-# The weight of a whole interval in a fit, where the data weighs 1. An error near an interval's
-# end grows from layer to layer, so a deep network needs more.
-_SHALLOW, _SHALLOW_SPREAD, _DEEP_SPREAD = 6, 1e-4, 1e-3
+_SPREAD, _PROVEN_SPREAD = 0.003, 0.02
+"""The weight of a whole interval in a fit, where the data weighs 1."""
+_NOISE_MARGIN = 1.01
+_USUAL_WIDENING, _MADE_UP_WIDENING = 2.0, 4.0
+"""Real rows have patterns that the weights answer more strongly than any made-up row."""
+_NEARLY_PROVEN = 1.25
+"""An interval is stretched by up to this factor if that proves it."""
 
 
 @dataclass(frozen=True)
 class Style:
-    widening: float = 2.0
-    proven: Mapping[str, Bounds] | None = field(default=None, repr=False)
-    """Bounds of the graph's values, given only if the rows are made up and so tell little."""
+    accepted: Mapping[str, Bounds] = field(default_factory=dict, repr=False)
+    """The bounds of the graph's inputs. One that is not named may be anything."""
+    extents: Mapping[str, Extent] = field(default_factory=dict, repr=False)
+    """By function or maximum, what more rows than the fits are given say of its source."""
+    caution: float = 1.0
+    """A factor on the width of every interval that is not proven."""
+    proves: bool = False
+    """Whether intervals cover every accepted row, however wide that makes them."""
+    calibrated: bool = True
     binary_scales: bool = False
-    """Whether to scale by powers of two only."""
-
-
-@dataclass(frozen=True, eq=False)
-class Fit:
-    """One replaced function, for the report. The arrays are those of its least accurate channel."""
-
-    label: str
-    origin: tuple[str, ...]
-    degree: int
-    channels: int
-    error: float
-    x: Floats
-    function: Floats
-    polynomial: Floats
-    density: Floats
-
-    @classmethod
-    def of(cls, node: Function, series: Series) -> "Fit":
-        channels, terms = series.coefficients.shape
-        fitted = (
-            np.polynomial.chebyshev.chebvander(series.points, terms - 1) @ series.coefficients.T
-        )
-        errors = np.sum(series.density * (fitted - series.target) ** 2, axis=0)
-        worst = errors.argmax()
-        x = series.centre[worst] + series.radius[worst] * series.points[::-1]
-        curves = (values[::-1, worst].copy() for values in (series.target, fitted, series.density))
-        return cls(node.label, node.origin, terms - 1, channels, errors[worst] ** 0.5, x, *curves)
+    """Whether to scale by powers of two only, for weights that will be rounded to such."""
 
 
 @dataclass(frozen=True)
 class Approximation:
     graph: Graph
+    """It has one more output for each layer that needs an alarm."""
     degrees: Degrees
     fits: tuple[Fit, ...]
 
 
 def approximate(graph: Graph, degrees: Degrees, rows: Values, style: Style) -> Approximation:
     pools = (name for name in degrees if isinstance(graph.nodes[name], Maximum))
-    ordered = order_pooling(graph, {name: degrees[name] > 1 for name in pools})
+    ordered = order_pooling(graph, {name: degrees[name] != 1 for name in pools})
     builder = _Approximator(ordered, degrees, style)
-    return Approximation(builder.run(rows), degrees, tuple(builder.fits))
+    return Approximation(builder.with_alarms(builder.run(rows)), degrees, tuple(builder.fits))
+
+
+def layer_of(name: str, node: Function | Maximum) -> tuple[object, str]:
+    """The same for the nodes of one layer, such as all time steps of one gate."""
+    return node.origin or name, node.label if isinstance(node, Function) else "Maximum"
 
 
 class _Approximator(Layerwise):
     def __init__(self, graph: Graph, degrees: Degrees, style: Style) -> None:
         super().__init__(graph)
         self._degrees, self._style = degrees, style
-        functions = sum(
-            (node.windows.shape[1] - 1).bit_length()
-            if isinstance(node, Maximum) and degrees.get(name, 1) > 1
-            else isinstance(node, Function)
-            for name, node in graph.nodes.items()
-        )
-        is_tame = functions <= _SHALLOW and style.proven is None
-        self._spread = _SHALLOW_SPREAD if is_tame else _DEEP_SPREAD
         self._channels: dict[str, Indices] = {}
+        self._bounds: dict[str, Bounds] = {}
+        """What holds for every accepted row that raises no alarm."""
+        self._layers: dict[str, object] = {}
+        self._layer_sizes: Counter[object] = Counter()
+        for name, node in graph.nodes.items():
+            if isinstance(node, Function | Maximum):
+                width = node.windows.shape[1] if isinstance(node, Maximum) else 1
+                self._layers[name] = layer_of(name, node)
+                self._layer_sizes[self._layers[name]] += node.size * width
+        self._watched: defaultdict[object, list[tuple[str, Alarm]]] = defaultdict(list)
         self.fits: list[Fit] = []
 
     def replacement(self, name: str, node: Node) -> Node:
@@ -105,53 +122,161 @@ class _Approximator(Layerwise):
                 is_mean = degree == 1 or node.windows.shape[1] == 1
                 return self._scaled_mean(node) if is_mean else self._maximum(name, node, degree)
             # What suits made-up rows may harm real ones.
-            case Linear() if self.is_changed(node.source) and self._style.proven is None:
+            case Linear() if self.is_changed(node.source) and self._style.calibrated:
                 return refit(node, self.exact[node.source], self.values[node.source])
         return node
 
     def add(self, name: str, node: Node) -> str:
         self._channels[name] = channels_of(node, *(self._channels[s] for s in node.sources))
+        anything = np.full(node.size, -np.inf), np.full(node.size, np.inf)
+        sources = [self._bounds[source] for source in node.sources]
+        self._bounds[name] = node_bounds(
+            node, *(sources or [self._style.accepted.get(name, anything)])
+        )
         return super().add(name, node)
+
+    def with_alarms(self, graph: Graph) -> Graph:
+        nodes, outputs = dict(graph.nodes), dict(graph.outputs)
+
+        def placed(node: Node) -> str:
+            nodes[name := fresh_name(alarms.PREFIX, nodes)] = node
+            return name
+
+        for watched in self._watched.values():
+            totals: dict[int, tuple[str, Alarm]] = {}
+            # Values of one size are added first, so that one sum over their elements serves all.
+            for source, alarm in watched:
+                shape, size = nodes[source].shape, nodes[source].size
+                total = placed(alarm.powers(source, shape))
+                if size in totals:
+                    total = placed(Add(totals[size][0], total, shape=shape))
+                totals[size] = total, alarm
+            for size, (total, alarm) in totals.items():
+                key = f"{alarms.PREFIX}{len(outputs) - len(graph.outputs)}"
+                outputs[key] = placed(alarm.mean(total, size))
+        return Graph(nodes, outputs)
 
     def _helper(self, stem: str, node: Node) -> str:
         return self.add(fresh_name(stem, self.graph.nodes, self.nodes), node)
 
-    def _function(self, name: str, node: Function, degree: int) -> Node:
+    def _function(self, name: str, node: Function, degree: Degree) -> Node:
+        """`name` is that of the model's node: this function, or the maximum that it is part of."""
         channel = numbered(self._channels[node.source], variants(node))
-        function, values = by_channel(node, channel), self.values[node.source]
-        interval = self._interval(node.source, function, channel)
-        series = fit_series(function, values, channel, interval, degree, self._spread)
-        self.fits.append(Fit.of(node, series))
+        function, stages = by_channel(node, channel), stages_of(degree)
+        seen = self._seen(name, node.source, channel)
+        alarm: Alarm | None = None
+        interval = self._proven_interval(name, node.source, function, channel, seen)
+        if interval is None:
+            alarm = Alarm.watching(self._layer_sizes[self._layers[name]], stages[0])
+            wanted = widened(self._likely(name, node.source, channel, seen), alarm.overhang)
+            interval = reachable(function, seen, wanted)
+        if len(stages) > 1:
+            interval = around_bend(function, interval)
+        points = composite_points(stages) if len(stages) > 1 else points_for(stages[0])
+        spread = _PROVEN_SPREAD if self._style.proves else _SPREAD
+        samples = Samples.of(function, self.values[node.source], channel, interval, points, spread)
 
-        scale, shift = 1 / series.radius, -series.centre / series.radius
+        if len(stages) > 1:
+            composite = fit_composite(samples, stages)
+            self.fits.append(Fit.of(node, degree, samples, composite.evaluate(points)))
+            scale = 1 / alarm.overhang if alarm else 1.0
+            unit = self._unit(name, node, channel, samples.centre, scale * samples.radius, alarm)
+            return self._composite(name, node, unit, composite, channel, scale)
+        series = fit_series(samples, stages[0])
+        self.fits.append(Fit.of(node, degree, samples, evaluate_series(series, points[:, None])))
         if degree == 1:
-            constant, slope = series.coefficients.T
-            return _affine(node, (slope * scale)[channel], (constant + slope * shift)[channel])
-        unit = self._helper(name, replace(_affine(node, scale[channel], shift[channel]), origin=()))
-        return Polynomial(unit, series.coefficients, channel, shape=node.shape, origin=node.origin)
+            slope = series[:, 1] / samples.radius
+            return _affine(node, slope[channel], (series[:, 0] - slope * samples.centre)[channel])
+        centre, radius = samples.centre, samples.radius
+        if alarm:
+            centre, radius = quiet_interval(interval, seen, alarm.overhang)
+            radius = power_of_two(1.2 * radius) if self._style.binary_scales else radius
+            shift = (centre - samples.centre) / samples.radius
+            series = substituted(series, radius / samples.radius, shift)
+        return _series(
+            node, self._unit(name, node, channel, centre, radius, alarm), series, channel
+        )
 
-    def _interval(self, source: str, function: ChannelFunction, channel: Indices) -> Bounds:
-        style, seen = self._style, channel_range(self.values[source], channel)
-        # Real rows have patterns that the weights answer more strongly than any made-up row.
-        low, high = widened(function, seen, style.widening * (1 if style.proven is None else 2))
-        if style.proven and source in style.proven:
-            least, most = channel_range(np.array(style.proven[source]), channel)
-            margin = 0.05 * (high - low)
-            low = np.maximum(low, np.minimum(least, seen[0]) - margin)
-            high = np.minimum(high, np.maximum(most, seen[1]) + margin)
-        if style.binary_scales:
-            centre, radius = (high + low) / 2, power_of_two(0.6 * (high - low))
-            return centre - radius, centre + radius
-        return low, high
+    def _unit(
+        self,
+        name: str,
+        node: Function,
+        channel: Indices,
+        centre: Floats,
+        radius: Floats,
+        alarm: Alarm | None,
+    ) -> str:
+        """The function's source, with each channel's interval moved to [-1, 1]."""
+        scaled = _affine(node, (1 / radius)[channel], (-centre / radius)[channel])
+        unit = self._helper(name, replace(scaled, origin=()))
+        if alarm:
+            self._watched[self._layers[name]].append((unit, alarm))
+            low, high = self._bounds[unit]
+            self._bounds[unit] = low.clip(-alarm.overhang, 1), high.clip(-1, alarm.overhang)
+        return unit
 
-    def _maximum(self, name: str, node: Maximum, degree: int) -> Node:
-        source, windows = node.source, node.windows.T
-        while True:
-            size, half = self.nodes[source].size, -(-len(windows) // 2)
-            first, second = (
-                Gather.select(part, size) for part in (windows[:half], windows[-half:])
-            )
-            shape = node.shape if half == 1 else (half, *node.shape)
+    def _seen(self, name: str, source: str, channel: Indices) -> Bounds:
+        values, extent = self.values[source], self._style.extents.get(name)
+        extremes = [values.min(axis=0), values.max(axis=0)]
+        if extent and source in self.graph.nodes and extent.seen[0].shape == extremes[0].shape:
+            extremes += extent.seen
+        return channel_range(np.array(extremes), channel)
+
+    def _possible(self, source: str, channel: Indices, seen: Bounds) -> Bounds:
+        least, most = channel_range(np.array(self._bounds[source]), channel)
+        return np.minimum(least, seen[0]), np.maximum(most, seen[1])
+
+    def _usual(self, name: str, seen: Bounds) -> Bounds:
+        style, extent = self._style, self._style.extents.get(name)
+        widening = extent.widening if extent else _USUAL_WIDENING
+        return widened(seen, style.caution * (widening if style.calibrated else _MADE_UP_WIDENING))
+
+    def _likely(self, name: str, source: str, channel: Indices, seen: Bounds) -> Bounds:
+        """Where nearly all new rows will lie."""
+        (low, high), (least, most) = self._usual(name, seen), self._possible(source, channel, seen)
+        margin = 0.05 * (high - low)
+        return np.maximum(low, least - margin), np.minimum(high, most + margin)
+
+    def _proven_interval(
+        self, name: str, source: str, function: ChannelFunction, channel: Indices, seen: Bounds
+    ) -> Bounds | None:
+        """Where all accepted rows lie that raised no alarm so far, if that is worth fitting."""
+        (low, high), (least, most) = self._usual(name, seen), self._possible(source, channel, seen)
+        is_worthwhile = self._style.proves or (most - least <= _NEARLY_PROVEN * (high - low)).all()
+        if not is_worthwhile or not np.isfinite(most - least).all() or self._style.binary_scales:
+            return None
+        margin = (_NOISE_MARGIN - 1) * np.maximum(most - least, high - low) / 2
+        low, high = reachable(function, seen, (least - margin, most + margin))
+        return (low, high) if ((low <= least) & (high >= most) & (low < high)).all() else None
+
+    def _composite(
+        self, name: str, node: Function, unit: str, fit: Composite, channel: Indices, scale: float
+    ) -> Node:
+        """The fit's variable is `scale * unit`."""
+        first = substituted(fit.stages[0][None], np.array([scale]), np.zeros(1))[0]
+        first[::2] = 0
+        magnified = unit
+        for stage in (first, *fit.stages[1:]):
+            magnified = self._helper(name, _series(node, magnified, stage[None], 0 * channel))
+        terms: list[Node] = []
+        if fit.offset is not None:
+            terms.append(_series(node, magnified, fit.offset, channel))
+        if fit.slope is not None:
+            slope = self._helper(name, _series(node, magnified, scale * fit.slope, channel))
+            terms.append(Multiply(slope, unit, shape=node.shape, origin=node.origin))
+        if len(terms) == 1:
+            return terms[0]
+        return Add(*(self._helper(name, t) for t in terms), shape=node.shape, origin=node.origin)
+
+    def _maximum(self, name: str, node: Maximum, degree: Degree) -> Node:
+        source = node.source
+        larger: Node | None = None
+        for pairs in rounds(node.windows):
+            if larger:
+                source = self._helper(name, larger)
+            size = self.nodes[source].size
+            first, second = Gather.select(pairs.left, size), Gather.select(pairs.right, size)
+            shape = node.shape if len(pairs.left) == 1 else (len(pairs.left), *node.shape)
             chosen = Linear(
                 source, (second,), np.zeros(second.output_size), shape=shape, origin=node.origin
             )
@@ -163,9 +288,8 @@ class _Approximator(Layerwise):
             excess = Function(lead, _relu, "Maximum", shape=shape, origin=node.origin)
             fitted = self._helper(name, self._function(name, excess, degree))
             larger = Add(kept, fitted, shape=shape, origin=node.origin)
-            if half == 1:
-                return larger
-            source, windows = self._helper(name, larger), np.arange(larger.size).reshape(half, -1)
+        assert larger
+        return larger
 
     def _scaled_mean(self, node: Maximum) -> Linear:
         values, (size, width) = self.values[node.source], node.windows.shape
@@ -192,3 +316,7 @@ def _affine(node: Function | Maximum, scale: Floats, shift: Floats) -> Linear:
 
 def _relu(rows: Floats) -> Floats:
     return np.maximum(rows, 0)
+
+
+def _series(node: Function, source: str, coefficients: Floats, channel: Indices) -> Polynomial:
+    return Polynomial(source, coefficients, channel, shape=node.shape, origin=node.origin)

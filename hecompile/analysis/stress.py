@@ -1,0 +1,126 @@
+"""Rows that a client accepts but that are unlike the calibration rows, and a program's error there.
+
+The promise is about rows like the calibration rows. Any other accepted row has to be answered
+roughly right, or flagged.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from hecompile.common.arrays import Bounds, Floats, Values
+from hecompile.ir.graph import Function, Graph, Maximum
+from hecompile.ir.interpreter import evaluate, walk
+from hecompile.ir.rewrite import elements, take
+
+_ELEMENTS = 1 << 24
+_FEWEST_OF_A_KIND, _MOST_OF_A_KIND = 6, 64
+_KINDS = 9
+_LIMIT, _TOLERANCES = 0.25, 25
+"""An unusual row's relative error may be the larger of `_LIMIT` and that many tolerances."""
+_SMALLEST_ROW = 0.5
+"""A row is taken to be at least this many standard deviations from the mean row."""
+_EXCUSED = 0.01  # A step in the model is missed by the rows that fall right on it.
+
+
+@dataclass(frozen=True)
+class StressTest:
+    inputs: Values
+    exact: Values
+    scales: Values
+    """For each output, the error of each row and column that would just be too large."""
+
+    @classmethod
+    def of(
+        cls,
+        graph: Graph,
+        rows: Values,
+        accepted: Mapping[str, Bounds],
+        allowances: Values,
+        tolerance: float,
+    ) -> Self:
+        """`allowances` are the errors that ordinary rows may have, which are never too large."""
+        count = int(
+            np.clip(_ELEMENTS // (_KINDS * elements(graph)), _FEWEST_OF_A_KIND, _MOST_OF_A_KIND)
+        )
+        rows = take(rows, slice(_KINDS * count))
+        inputs = stress_rows(graph, rows, accepted, count)
+        usual, exact = evaluate(graph, rows), evaluate(graph, inputs)
+        kept = np.flatnonzero(np.all([np.isfinite(y).all(axis=1) for y in exact.values()], axis=0))
+        inputs, exact, scales = take(inputs, kept), take(exact, kept), {}
+        for key, values in exact.items():
+            spread = np.maximum(usual[key].std(axis=0), allowances[key] / tolerance / 8)
+            distance = _row_rms((values - usual[key].mean(axis=0)) / spread)
+            limit = max(_LIMIT, _TOLERANCES * tolerance)
+            scales[key] = limit * np.outer(np.maximum(distance, _SMALLEST_ROW), spread)
+        return cls(inputs, exact, scales)
+
+    def excess(self, found: Values) -> float:
+        """The worst error of an answered row, as a multiple of what it may be. NaN is a flag."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            errors = [_row_rms((found[k] - y) / self.scales[k]) for k, y in self.exact.items()]
+        worst = np.nan_to_num(np.max(errors, axis=0), nan=0)
+        return float(np.quantile(worst, 1 - _EXCUSED, method="higher")) if len(worst) else 0.0
+
+
+def stress_rows(graph: Graph, rows: Values, accepted: Mapping[str, Bounds], count: int) -> Values:
+    """`count` rows of each kind. An input of flags cannot be varied, so it is only reshuffled."""
+    rng = np.random.default_rng(0)
+    activations = _activations(graph, rows, count, rng)
+    result = {}
+    for name, x in rows.items():
+        if np.isin(x, (0, 1)).all():
+            result[name] = x[rng.integers(len(x), size=_KINDS * count)]
+        else:
+            bounds = accepted[name]
+            kinds = _kinds(x, bounds, activations, count, rng)
+            result[name] = np.concatenate(list(kinds)).clip(*bounds)
+    return result
+
+
+def _kinds(
+    x: Floats, accepted: Bounds, activations: Floats, count: int, rng: np.random.Generator
+) -> Iterator[Floats]:
+    # Elements that share one accepted range are alike, as pixels are.
+    axis = None if all(np.ptp(bound) == 0 for bound in accepted) else 0
+    low, high = (np.broadcast_to(extreme(x, axis=axis), x.shape[1]) for extreme in (np.min, np.max))
+    mean, strength = x.mean(axis=0), np.linspace(0, 1, count + 1)[1:, None]
+
+    def some() -> Floats:
+        return x[rng.integers(len(x), size=count)]
+
+    def toward(goal: Floats, share: Floats) -> Floats:
+        start = some()
+        return np.asarray(start + share * (goal - start))
+
+    noise = rng.uniform(low, high, (count, x.shape[1]))
+    yield low + (high - low) * np.linspace(0, 1, count)[:, None]  # constant
+    yield low + high - some()  # inverted
+    yield toward(low, 0.8 * strength)  # dimmed
+    yield toward(high, 0.8 * strength)  # brightened
+    yield noise
+    yield toward(rng.permutation(noise), 0.6 * strength)  # noisy
+    yield np.take_along_axis(x, rng.integers(len(x), size=noise.shape), axis=0)  # uncorrelated
+    yield mean + (some() - mean) * (1 + 2 * strength)  # exaggerated
+    # The covariance of the inputs with an inner value is that value's mean gradient, smoothed.
+    gradients = (activations - activations.mean(axis=0)).T @ (x - mean)
+    yield toward(np.where(gradients * rng.choice((-1, 1), (count, 1)) > 0, high, low), strength)
+
+
+def _activations(graph: Graph, rows: Values, count: int, rng: np.random.Generator) -> Floats:
+    """`count` of the elements that functions are applied to, from all layers: `[rows, count]`."""
+    nodes = graph.nodes.values()
+    sources = {node.source for node in nodes if isinstance(node, Function | Maximum)}
+    columns = [
+        value[:, rng.integers(value.shape[1], size=count)]
+        for name, value in walk(graph, rows)
+        if name in (sources or graph.outputs.values())
+    ]
+    chosen = rng.integers(len(columns), size=count)
+    return np.nan_to_num(np.stack([columns[layer][:, i] for i, layer in enumerate(chosen)], axis=1))
+
+
+def _row_rms(values: Floats) -> Floats:
+    return np.asarray(np.sqrt(np.mean(values**2, axis=1)))

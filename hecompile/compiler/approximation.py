@@ -1,0 +1,111 @@
+"""The step that replaces a job's functions by polynomials: proven ones, or ones with alarms."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from hecompile.analysis.depth import depth
+from hecompile.analysis.ranges import interval_bounds
+from hecompile.analysis.stress import StressTest
+from hecompile.analysis.tails import extents
+from hecompile.common.arrays import Values
+from hecompile.compiler.job import Job
+from hecompile.compiler.targets import PRICE_OF_PROOF, ckks_seconds
+from hecompile.ir.graph import Function, Graph, Maximum, Node
+from hecompile.passes.approximate.alarm import alarms_of
+from hecompile.passes.approximate.degrees import Goal, Outcome, find_degrees
+from hecompile.passes.approximate.fit import Degree, in_words
+from hecompile.passes.approximate.replace import Style
+
+_SHARE, _SHARE_BEFORE_ROUNDING = 0.95, 0.5
+"""How much of the tolerance polynomials may use, and how much if weights are rounded as well."""
+_THINNEST_MARGIN = 2
+_DEEPER = 2.5
+"""A proof that multiplies the depth by more than this costs more than it is worth."""
+
+
+def approximate(job: Job) -> Job:
+    graph, judge = job.graph, job.judge
+    if not any(isinstance(node, Function | Maximum) for node in graph.nodes.values()):
+        return job
+    rounds_weights = job.options.quantize == "pow2"
+    rows, accepted = job.sample.for_fitting(job.imported), job.sample.bounds(job.imported)
+    style = Style(
+        accepted,
+        extents(graph, rows, judge.inputs),
+        calibrated=job.sample.calibrated,
+        binary_scales=rounds_weights,
+    )
+    stress = StressTest.of(graph, rows, accepted, judge.allowances, judge.tolerance)
+    goal = Goal(judge, stress, _SHARE_BEFORE_ROUNDING if rounds_weights else _SHARE)
+    outcome = find_degrees(graph, rows, goal, style)
+    _require_accuracy(job, outcome)
+    if job.options.batch_size > 1 and not rounds_weights:
+        outcome = _proven_if_affordable(job, rows, goal, style, outcome)
+
+    fitted = outcome.best.approximation
+    counts = Counter(_replacement(graph.nodes[name], d) for name, d in fitted.degrees.items())
+    replaced = "; ".join(text + f" ({n} times)" * (n > 1) for text, n in counts.items())
+    change = (
+        f"{replaced}. Chosen in {outcome.trials} {'trial' if outcome.trials == 1 else 'trials'}: "
+        f"depth {depth(fitted.graph)}, with {outcome.best.accuracy}"
+    )
+    return job.after("approximate", change, graph=fitted.graph, fits=fitted.fits)
+
+
+def _require_accuracy(job: Job, outcome: Outcome) -> None:
+    accuracy, stress = outcome.best.accuracy, outcome.best.stress
+    # Real rows that meet the tolerance will do. The report tells of the thin margin.
+    is_borne_out = job.sample.calibrated and accuracy.measured_excess <= 1
+    if accuracy.excess > (_THINNEST_MARGIN if is_borne_out else 1):
+        cause, remedies = f"the best polynomials leave {accuracy}", job.larger_tolerance(accuracy)
+        if job.sample.calibrated and accuracy.diverged:
+            remedies.append("calibration rows without those that are unlike the rest")
+    elif stress > _THINNEST_MARGIN:
+        cause = "the best polynomials answer some accepted rows wrongly and cannot flag them"
+        remedies = ["--input-range, with only such values as the model is meant for"]
+    else:
+        return
+    blame = ", ".join(f"{layer}, {share:.0%}" for layer, share in outcome.blame[:5])
+    raise job.refusal(
+        f"{cause}.\nLayers at fault, with their share of the error: {blame}",
+        *remedies,
+        "a smoother function in those layers, or normalization before them",
+    )
+
+
+def _proven_if_affordable(
+    job: Job, rows: Values, goal: Goal, style: Style, watched: Outcome
+) -> Outcome:
+    """Rows that share a ciphertext share an overflow, which an alarm does not prevent."""
+    cheap = watched.best.approximation.graph
+    deepest = _DEEPER * depth(cheap)
+    if not alarms_of(cheap) or depth(cheap) + _levels_for_proof(job.graph, style) > deepest:
+        return watched
+    proven = find_degrees(
+        job.graph, rows, replace(goal, deepest=deepest), replace(style, proves=True)
+    )
+    dear = proven.best.approximation.graph
+    if proven.best.excess > 1 or alarms_of(dear):
+        return watched
+    price = ckks_seconds(job, dear, proves=True) / ckks_seconds(job, cheap, proves=False)
+    return proven if price <= PRICE_OF_PROOF else watched
+
+
+def _levels_for_proof(graph: Graph, style: Style) -> float:
+    """About how many more levels proven intervals take: one for each doubling of an interval."""
+    proven, levels = interval_bounds(graph, style.accepted), dict.fromkeys(graph.nodes, 0.0)
+    for name, node in graph.nodes.items():
+        levels[name] = max((levels[source] for source in node.sources), default=0)
+        if isinstance(node, Function | Maximum):
+            extent = style.extents[name]
+            usual = extent.widening * np.ptp(extent.seen) or 1
+            levels[name] += np.log2(max(np.ptp(proven[node.source]) / usual, 1))
+    return max(levels.values())
+
+
+def _replacement(node: Node, degree: Degree) -> str:
+    if isinstance(node, Function):
+        return f"{node.label} by {in_words(degree)}"
+    return "Maximum by the scaled mean" if degree == 1 else f"Maximum by {in_words(degree)}"
