@@ -89,7 +89,7 @@ def _kinds(
     mean, strength = x.mean(axis=0), np.linspace(0, 1, count + 1)[1:, None]
 
     def some() -> Floats:
-        return x[rng.integers(len(x), size=count)]
+        return np.take(x, rng.integers(len(x), size=count), axis=0)
 
     def toward(goal: Floats, share: Floats) -> Floats:
         start = some()
@@ -119,7 +119,8 @@ def _activations(graph: Graph, rows: Values, count: int, rng: np.random.Generato
         if name in (sources or graph.outputs.values())
     ]
     chosen = rng.integers(len(columns), size=count)
-    return np.nan_to_num(np.stack([columns[layer][:, i] for i, layer in enumerate(chosen)], axis=1))
+    picked: Floats = np.stack([columns[layer][:, i] for i, layer in enumerate(chosen)], axis=1)
+    return np.nan_to_num(picked)
 
 
 def _row_rms(values: Floats) -> Floats:

@@ -101,7 +101,7 @@ def _levels_for_proof(graph: Graph, style: Style) -> float:
         if isinstance(node, Function | Maximum):
             extent = style.extents[name]
             usual = extent.widening * np.ptp(extent.seen) or 1
-            levels[name] += np.log2(max(np.ptp(proven[node.source]) / usual, 1))
+            levels[name] += float(np.log2(np.maximum(np.ptp(proven[node.source]) / usual, 1)))
     return max(levels.values())
 
 

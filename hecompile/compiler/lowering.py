@@ -37,7 +37,11 @@ def lower_to_ckks(job: Job) -> Job:
         decrypted = _with_noise(clear, _simulate(lowered, take(job.judge.inputs, slice(rows))))
         degree = int(lowered.figures.parameters["ring_degree"])
         decoding, accuracy = round_answers(
-            job.judge, task.decoding, decrypted, dict(lowered.noise), degree
+            job.judge,
+            task.decoding,
+            decrypted,
+            dict(lowered.noise or task.target.allowances),
+            degree,
         )
         attempts.append(Result(lowered, accuracy, task.target.proven is not None, decoding))
         is_good = accuracy.measured_excess <= 1 and accuracy.excess <= max(

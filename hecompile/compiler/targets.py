@@ -45,7 +45,9 @@ def target(job: Job, backend: str, samples: Values) -> Target:
         security=options.security,
         public_key=several_inputs if options.public_key is None else options.public_key,
         memory_bytes=options.memory_bytes,
-        earlier=earlier.parameters_record if earlier and earlier.contract.backend == backend else None,
+        earlier=earlier.parameters_record
+        if earlier and earlier.contract.backend == backend
+        else None,
     )
 
 

@@ -64,3 +64,15 @@ def test_made_up_tokens_cover_the_vocabulary():
     rows = made_up_rows(interface, spec, accepted, 100, np.random.default_rng(0))
 
     assert np.unique(rows).tolist() == list(range(10))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_range_does_not_follow_the_largest_record_or_the_number_of_rows(seed):
+    balances, ranges = np.random.default_rng(seed).lognormal(8, 1.2, (1200, 1)), set()
+    for change in range(40):
+        rows = balances[change:].copy()
+        rows[rows.argmax()] = balances.max() * (1 + change / 1000)
+        accepted = accepted_range(*plain_input((1,)), None, {"x": rows})
+        ranges.add((accepted.low[0], accepted.high[0]))
+
+    assert len(ranges) <= 3

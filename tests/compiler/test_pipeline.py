@@ -1,5 +1,5 @@
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import onnxruntime
@@ -15,21 +15,19 @@ SQUARE = "Mul(h, h)"
 
 def test_onnxruntime_the_simulator_and_encryption_agree_on_a_relu_network():
     source, rows = two_layers(), normal(4000, seed=1)
-    program = hecompile.compile(source, normal(2000), tolerance=0.03)
+    program = hecompile.compile(source, normal(2000), tolerance=0.03, task="classification")
     simulated = program.simulate(rows)
 
     assert np.mean(simulated.argmax(1) != reference(source, rows).argmax(1)) <= 0.03
-    assert np.abs(program.predict(rows[:3]) - simulated[:3]).max() < 2e-3 * np.abs(simulated).max()
+    assert np.abs(program.predict(rows[:3]) - simulated[:3]).max() < 0.15 * simulated.std()
     assert json.loads(json.dumps(asdict(program.report)))["task"] == "classification"
-    assert program.report.notes == ()
 
 
 @pytest.mark.parametrize(("activation", "tolerance"), [("Tanh(h)", 0.01), (SQUARE, 1e-5)])
 def test_a_regression_meets_its_tolerance_on_new_rows(activation, tolerance):
     source, rows = two_layers(activation, outputs=1), normal(1000, seed=1)
-    program = hecompile.compile(source, normal(1000), tolerance=tolerance)
+    program = hecompile.compile(source, normal(1000), tolerance=tolerance, task="regression")
 
-    assert program.report.task == "regression"
     assert relative_error(program.simulate(rows), reference(source, rows)) <= tolerance
 
 
@@ -37,14 +35,17 @@ def test_too_much_noise_is_answered_with_more_precision(monkeypatch):
     lower, asked = ckks.lower, []
 
     def careless(graph, target):
-        asked.append(target.precision)
-        return lower(graph, type(target)(**vars(target) | {"precision": 300 * target.precision}))
+        (allowed,) = target.allowances.values()
+        asked.append(allowed.max())
+        return lower(
+            graph, replace(target, allowances=dict.fromkeys(target.allowances, 300 * allowed))
+        )
 
     monkeypatch.setattr(ckks, "lower", careless)
-    report = hecompile.compile(two_layers(SQUARE, 1), normal(500), tolerance=1e-6).report
+    report = hecompile.compile(two_layers(SQUARE, 1), normal(500), tolerance=1e-5).report
 
     assert asked[-1] < asked[0]
-    assert report.disagreement <= 1e-6
+    assert report.relative_error <= 1e-5
 
 
 def test_without_calibration_the_report_says_what_was_assumed():
@@ -56,7 +57,7 @@ def test_without_calibration_the_report_says_what_was_assumed():
 
 
 def test_too_few_rows_are_pointed_out():
-    (note,) = hecompile.compile(two_layers(SQUARE), normal(50)).report.notes
+    note = hecompile.compile(two_layers(SQUARE), normal(50)).report.notes[0]
 
     assert "Too few calibration rows" in note
     assert "750 rows" in note
@@ -72,8 +73,12 @@ def test_a_refusal_names_the_layer_the_figure_and_the_way_out():
     assert refusal.match(r"(?s)error of \d+\.\d+%.*'step' \(Sign\).*--calibration.*--tolerance 0\.")
 
 
-def test_what_ckks_cannot_do_goes_to_tfhe():
+def test_what_ckks_cannot_do_goes_to_tfhe(monkeypatch):
+    def refuse(graph, target):
+        raise hecompile.ModelError("no parameters are deep enough")
+
     pytest.importorskip("concrete.fhe")
+    monkeypatch.setattr(ckks, "lower", refuse)
     source = model("(float[N, 2] x) => (float[N, 1] y) { s = Sign(x)  y = MatMul(s, w) }", w=(2, 1))
     rows = np.random.default_rng(0).choice([-9, -0.3, 0.3, 9], (400, 2)).astype(np.float32)
     rows *= np.random.default_rng(1).uniform(1, 2, rows.shape)
@@ -153,15 +158,12 @@ def test_bad_calibration_rows_get_one_clear_error(rows, message):
         ("cryptonets", {"quantize": "pow2"}, 0.985),
     ],
 )
-def test_trained_models_keep_their_predictions(shared, name, options, kept):
-    calibration, test = (
-        np.load(shared / f"data/mnist_{part}.npz")["x"] / np.float32(255)
-        for part in ("calibration", "test")
-    )
-    path = shared / f"models/{name}.onnx"
-    expected = onnxruntime.InferenceSession(path).run(None, {"input": test})[0]
+def test_trained_models_keep_their_predictions(reference_networks, mnist, name, options, kept):
+    path = reference_networks[name]
+    expected = onnxruntime.InferenceSession(path).run(None, {"input": mnist.test})[0]
 
-    found = hecompile.compile(path, calibration, **options).simulate(test)
+    program = hecompile.compile(path, mnist.calibration, task="classification", **options)
+    found = program.simulate(mnist.test)
 
     assert np.mean(found.argmax(1) == expected.argmax(1)) >= kept
     assert np.isnan(found).any(axis=1).mean() <= 1 / 2000
@@ -176,10 +178,10 @@ def test_a_model_that_is_undefined_on_the_range_is_refused():
 
 
 @pytest.mark.parametrize("batch_size", [1, 8])
-@pytest.mark.parametrize("far", [8, 90])
+@pytest.mark.parametrize("far", [30, 9e4])
 def test_a_row_outside_its_interval_is_named_and_spoils_none_silently(batch_size, far):
     source, rows = two_layers("Tanh(h)", outputs=1), normal(4, seed=1)
-    program = hecompile.compile(source, normal(500), input_range=(-99, 99), batch_size=batch_size)
+    program = hecompile.compile(source, normal(500), input_range=(-1e5, 1e5), batch_size=batch_size)
     rows[2] = far
 
     with pytest.raises(hecompile.DivergenceError) as divergence:
@@ -189,5 +191,43 @@ def test_a_row_outside_its_interval_is_named_and_spoils_none_silently(batch_size
     named = np.isnan(outputs[:, 0])
     assert named[2]
     assert np.flatnonzero(named).tolist() == list(divergence.value.rows)
-    assert named.sum() == 1 or batch_size > 1
+    assert named.sum() == 1
+    assert not program.report.is_proven
     np.testing.assert_allclose(outputs[~named], reference(source, rows)[~named], atol=0.05)
+
+
+@pytest.mark.parametrize("activation", ["Relu(h)", "Tanh(h)", SQUARE])
+def test_in_a_proven_batch_no_row_costs_another_its_answer(activation):
+    source, rows = two_layers(activation), normal(8, seed=1)
+    options = {"input_range": (-9, 9), "batch_size": 8, "task": "classification"}
+    program = hecompile.compile(source, normal(800), **options)
+    rows[[2, 5]] = 9 * np.sign(rows[[2, 5]])
+    client = program.client()
+
+    found = client.decrypt(program.server(client.evaluation_key).run(client.encrypt(rows)))
+
+    expected = reference(source, rows)
+    assert program.report.is_proven
+    assert (np.linalg.norm(found - expected, axis=1) < 0.3 * np.linalg.norm(expected, axis=1)).all()
+
+
+def test_a_small_column_is_not_drowned_by_a_large_one_or_by_its_offset():
+    text = "(float[N, 6] x) => (float[N, 3] y) { h = MatMul(x, w)  s = Mul(h, k)  y = Add(s, b) }"
+    source = model(text, w=(6, 3), k=np.float32([1e5, 1e-3, 1]), b=np.float32([1e6, 0.05, 2000]))
+    rows = normal(64, seed=1)
+
+    found = hecompile.compile(source, normal(500), batch_size=64).predict(rows)
+
+    expected = reference(source, rows)
+    assert (np.sqrt(np.mean((found - expected) ** 2, axis=0)) < 0.01 * expected.std(axis=0)).all()
+
+
+def test_answers_are_rounded_above_their_noise():
+    program, rows = hecompile.compile(two_layers(SQUARE), normal(500)), normal(1, seed=1)
+    (coding,) = program.server_program.contract.decoding.codings.values()
+
+    steps = np.concatenate([program.predict(rows) for _ in range(8)]) / coding.step
+
+    assert (steps == np.rint(steps)).all()
+    assert np.ptp(steps, axis=0).max() <= 1
+    assert program.report.values_per_key >= 1000

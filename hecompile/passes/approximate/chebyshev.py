@@ -54,7 +54,7 @@ class Samples:
 
 
 def points_for(degree: int) -> Floats:
-    return chebyshev.chebpts1(max(256, (8 if degree < 128 else 4) * (degree + 1)))
+    return np.asarray(chebyshev.chebpts1(max(256, (8 if degree < 128 else 4) * (degree + 1))))
 
 
 def fit_series(samples: Samples, degree: int) -> Floats:
@@ -62,7 +62,7 @@ def fit_series(samples: Samples, degree: int) -> Floats:
     basis = chebyshev.chebvander(samples.points, 2 * degree)
     moments = samples.weights.T @ basis
     wanted = (samples.weights * samples.target).T @ basis[:, : degree + 1]
-    coefficients = np.empty_like(wanted)
+    coefficients: Floats = np.empty_like(wanted)
     step = max(1, _SOLVED_ELEMENTS // (degree + 1) ** 2)
     for start in range(0, len(wanted), step):
         some = slice(start, start + step)

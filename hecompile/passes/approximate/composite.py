@@ -91,7 +91,8 @@ def composite_points(degrees: tuple[int, ...]) -> Floats:
     scales = np.cumprod([1, *(1 / _gain(sign_stage(degree)) for degree in degrees[:-1])])
     count = 8 * (max(degrees) + 1)
     near = [np.linspace(-2, 2, count) * scale for scale in scales[1:]]
-    return np.unique(np.concatenate([chebyshev.chebpts1(count), *near]))
+    points: Floats = np.concatenate([chebyshev.chebpts1(count), *near])
+    return np.unique(points)
 
 
 def fit_composite(samples: Samples, degrees: tuple[int, ...]) -> Composite:

@@ -12,8 +12,9 @@ from hecompile.passes.approximate.chebyshev import Samples
 Degree = int | tuple[int, ...]
 """Of one series, or of each stage of a composite polynomial."""
 
+HIGHEST_SERIES = 511
 DEGREES: tuple[Degree, ...] = (
-    *(1, 3, 7, 15, 31, 63, 127, 255, 511),
+    *(1, 3, 7, 15, 31, 63, 127, 255, HIGHEST_SERIES),
     *((31, 63), (31, 15, 31), (31, 31, 63), (31, 31, 31, 63)),
 )
 """From the fewest levels to the most. Degree 2^k - 1 takes k."""

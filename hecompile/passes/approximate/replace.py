@@ -37,7 +37,7 @@ from hecompile.passes.approximate.composite import (
     composite_points,
     fit_composite,
 )
-from hecompile.passes.approximate.fit import Degree, Fit, stages_of
+from hecompile.passes.approximate.fit import HIGHEST_SERIES, Degree, Fit, stages_of
 from hecompile.passes.approximate.intervals import (
     ChannelFunction,
     quiet_interval,
@@ -171,7 +171,12 @@ class _Approximator(Layerwise):
             wanted = widened(self._likely(name, node.source, channel, seen), alarm.overhang)
             interval = reachable(function, seen, wanted)
         if len(stages) > 1:
-            interval = around_bend(function, interval)
+            centred = around_bend(function, interval)
+            # A function with a pole or steep growth on the far side of its bend has no composite.
+            if np.array_equal(reachable(function, seen, centred), centred):
+                interval = centred
+            else:
+                stages = stages_of(degree := HIGHEST_SERIES)
         points = composite_points(stages) if len(stages) > 1 else points_for(stages[0])
         spread = _PROVEN_SPREAD if self._style.proves else _SPREAD
         samples = Samples.of(function, self.values[node.source], channel, interval, points, spread)
