@@ -173,10 +173,9 @@ class _Approximator(Layerwise):
         if len(stages) > 1:
             centred = around_bend(function, interval)
             # A function with a pole or steep growth on the far side of its bend has no composite.
-            if np.array_equal(reachable(function, seen, centred), centred):
-                interval = centred
-            else:
-                stages = stages_of(degree := HIGHEST_SERIES)
+            if not np.array_equal(reachable(function, seen, centred), centred):
+                return self._function(name, node, HIGHEST_SERIES)
+            interval = centred
         points = composite_points(stages) if len(stages) > 1 else points_for(stages[0])
         spread = _PROVEN_SPREAD if self._style.proves else _SPREAD
         samples = Samples.of(function, self.values[node.source], channel, interval, points, spread)
