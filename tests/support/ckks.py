@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from hecompile.backends.ckks.bootstrap.procedure import Bootstrapper
-from hecompile.backends.ckks.costs import Rates
+from hecompile.backends.ckks.bootstrap.standalone import bootstrap_only
+from hecompile.backends.ckks.lower import Study, searches
 from hecompile.backends.ckks.precision.modulus_chain import PrimePicker
 from hecompile.backends.target import Target
-from hecompile.circuits.ckks import instructions as c
 from hecompile.circuits.ckks.client import KeyHolder
 from hecompile.circuits.ckks.evaluator import Evaluator
 from hecompile.circuits.ckks.machine import Machine
@@ -57,15 +56,10 @@ def run_encrypted(circuit, inputs, device=None):
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def refresh_only(degree, slots, levels, limit):
-    """A circuit that bootstraps its input, and does nothing else."""
-    refresher = Bootstrapper(degree, slots, levels, 36, limit)
-    refresh, rungs = refresher.emit(Rates(refresher.ring), sketch=False), refresher.ladder.rungs
-    low, high = (c.Shape(1, 2, rung.limbs, rung.scale, slots) for rung in (rungs[0], rungs[-1]))
-    main = c.Block((c.Receive("x", result=low), c.Bootstrap(0, result=high)), {"y": 1}, 1)
-    x, y = (c.Port(np.arange(slots)[None], np.ones(slots), s.limbs, s.scale) for s in (low, high))
-    keys = c.sized_keys([refresh.block], degree // 2)
-    parameters = c.Parameters(
-        refresher.ring, 128, 1, 1, degree, keys, {"x": x}, {"y": y}, {"y": 2}, {}, False
-    )
-    return c.Circuit(parameters, main, refresh, 0, 2**34)
+def circuit_in_frame(graph, target, frame, limit):
+    """The cheapest circuit without bootstraps in a given ring, which may be far too small."""
+    search = searches(Study(graph, target))[0]
+    return min(search.leveled(frame, limit, 1.0), key=search.rank).build(sketch=False).circuit
+
+
+refresh_only = bootstrap_only
