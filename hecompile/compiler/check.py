@@ -66,7 +66,8 @@ def check(
 
 def _import_as_compiled(program: Program, model: str | PathLike[str] | onnx.ModelProto) -> Imported:
     ours = program.interface
-    imported = import_model(model, {spec.name: spec.shape for spec in ours.inputs})
+    shapes, names = {s.name: s.shape for s in ours.inputs}, [s.name for s in ours.outputs]
+    imported = import_model(model, shapes, outputs=names, fixed=program.report.fixed_inputs)
     theirs = imported.interface
     for what, specs in (
         ("inputs", (theirs.inputs, ours.inputs)),

@@ -56,7 +56,7 @@ def describe(job: Job, result: Result, backend_reason: str) -> Report:
         batch_size=options.batch_size,
         task=job.judge.task,
         raw_outputs=job.judge.meaning.unknown,
-        fixed_inputs={},
+        fixed_inputs=dict(options.fixed),
         tolerance=options.tolerance,
         disagreement=accuracy.disagreement,
         changed_predictions=accuracy.changed,

@@ -1,7 +1,10 @@
 import re
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 from rich.console import Console
 
@@ -10,8 +13,10 @@ from hecompile.ir.graph import Add, Graph, Input
 from hecompile.report.page import page
 from hecompile.report.summary import summary
 from hecompile.runtime.report import LayerReport
+from tests.support.frontend import model
 from tests.support.networks import normal, two_layers
 
+STORED = Path(__file__).parents[1] / "runtime/stored"
 HOSTILE = '"><script>go()</script>'
 
 
@@ -78,3 +83,56 @@ def test_the_page_stays_small_for_thousands_of_nodes(program):
 
     assert len(html) < 200_000
     assert "4,880 more nodes" in html
+
+
+def test_the_summary_names_the_worst_class_column_and_row():
+    report = hecompile.compile(two_layers("Mul(h, h)"), normal(1000)).report
+    text = printed(report)
+
+    assert re.search(r"Worst class +[\d.e-]+% of class \d gained or lost \(limit 5%\)", text)
+    assert re.search(r"Worst column +an RMS error of .* in y\[\d\] \(limit 1%\)", text)
+    assert re.search(r"Worst row +one row off by .* \(limit 25%\)", text)
+    assert "Naming the task gives a cheaper program" in text
+
+
+def test_the_summary_says_what_an_unproven_batch_risks(program):
+    proven, risky = (replace(program.report, is_proven=p, batch_size=64) for p in (True, False))
+
+    assert "not proven" not in printed(proven)
+    assert "not proven" in printed(risky) and "--isolate" in printed(risky)
+    assert "Naming the task" not in printed(proven)
+
+
+def test_the_size_of_the_servers_file_is_reported(program, tmp_path):
+    program.save(tmp_path)
+    size = (tmp_path / "server.hec").stat().st_size
+
+    assert program.report.server_bytes == hecompile.load(tmp_path).report.server_bytes == size
+    assert f"server.hec {size / 1000:.1f} kB" in program.html
+
+
+def test_an_absent_class_is_named():
+    source = model("(float[N, 3] x) => (float[N, 3] y) { h = Mul(x, w) y = Softmax(h) }", w=(3,))
+    source.graph.initializer[0].CopyFrom(
+        onnx.numpy_helper.from_array(np.float32([1.1, 1.2, 1.3]), "w")
+    )
+
+    notes = hecompile.compile(source, normal(1000, width=3) - [0, 0, 20]).report.notes
+
+    assert any("class 2 for none" in note for note in notes)
+
+
+def test_the_page_plots_the_program_against_the_model(program):
+    against_model, errors = re.findall(r'class="dots" d="([^"]*)"', program.html)
+    x, y = np.array(re.findall(r"M(\S+) (\S+?)h0", against_model), float).T
+
+    assert len(x) == errors.count("M") > program.report.measured_rows
+    assert np.corrcoef(x, y)[0, 1] < -0.99
+
+
+def test_a_report_of_version_1_claims_nothing_new():
+    report = hecompile.load(STORED).report
+
+    assert (report.clauses, report.is_proven, report.values_per_key) == ((), False, None)
+    assert report.server_bytes == (STORED / "server.hec").stat().st_size
+    assert "earlier hecompile" in printed(report)

@@ -46,20 +46,24 @@ class Ranking:
     def around(self, rank: int, share: float, fewest: int) -> Neighbourhood:
         """On each side of `rank`, a share of the smaller side, but at least `fewest`.
 
-        Near an end of the ranking the neighbourhood moves inwards.
+        The upper half of those above is left out, since a tail's last scores lie far apart.
         """
         size = len(self.order)
-        reach = min(max(round(share * min(rank, size - rank)), fewest), size // 2)
-        middle = min(max(rank, reach), size - reach)
-        near = slice(middle - reach, middle + reach)
-        scores = self.scores[near]
-        # Quartiles, since one far outlier must not make the boundary look deserted.
-        span = 0.0
-        if reach:
-            span = min(scores[0] - scores[-1], 4 * (scores[reach // 2] - scores[-1 - reach // 2]))
-        span = max(span, self._least_span)
-        above = float(self.cumulative[max(middle, rank)])
-        return Neighbourhood(self.order[near], self.weights[near], span, above)
+        reach = max(round(share * min(rank, size - rank)), fewest)
+        start = max(rank - reach, rank // 2, 1)
+        stop = min(max(rank + reach, start + 2 * fewest), size)
+        if stop <= start:
+            return Neighbourhood(self.order[:0], self.weights[:0], 1.0, 1.0)
+        scores, quarter = self.scores[start - 1 : stop], (stop - start) // 4
+        # One far outlier must not make the boundary look deserted.
+        span = min(scores[0] - scores[-1], 4 * (scores[quarter] - scores[-1 - quarter]))
+        # The logarithmic mean is exact where the scores thin out exponentially.
+        first, last = self.cumulative[[start, stop]] - self.weights[[start - 1, stop - 1]] / 2
+        above = float((last - first) / np.log(last / first))
+        near = slice(start, stop)
+        return Neighbourhood(
+            self.order[near], self.weights[near], max(span, self._least_span), above
+        )
 
     def lowest(self, share: float, fewest: int) -> Neighbourhood:
         """For scores that are distances from a boundary."""

@@ -14,6 +14,8 @@ ROW_SLACK = 25
 """The limit on the worst row of a quantity, in tolerances."""
 RAREST_THRESHOLD = 0.005
 """The promise covers a threshold that at least this share of the rows pass."""
+STANDARD_ERRORS = 1.645
+"""A forecast's margin, which leaves a chance of 5% that the truth is higher."""
 SIGNIFICANCE = 0.01
 """The chance that the lower bounds of one clause, all together, overstate the truth."""
 

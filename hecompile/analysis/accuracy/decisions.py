@@ -14,6 +14,7 @@ from hecompile.analysis.accuracy.boundaries import Ranking
 from hecompile.analysis.accuracy.clauses import (
     RAREST_THRESHOLD,
     SCORE_SLACK,
+    STANDARD_ERRORS,
     Clause,
     share_lower_bound,
 )
@@ -97,7 +98,9 @@ class Contest:
         weights: Floats,
         tolerance: float,
         chosen: int = 1,
+        expects_all: bool = True,
     ) -> None:
+        """With `expects_all`, a class that wins in none of these rows may still win in others."""
         self.output, self.names, self.tolerance, self.chosen = output, names, tolerance, chosen
         self._scores = flat = scores.reshape(-1, scores.shape[-1])
         best = np.argpartition(-flat, (chosen - 1, chosen), axis=1)
@@ -113,12 +116,12 @@ class Contest:
 
         self.sizes = np.bincount(self._winner, weights.ravel(), len(names))
         self._boundaries = {}
-        for number in np.argsort(-self.sizes)[: _MOST_FORECAST_CLASSES * (chosen == 1)]:
-            if self.sizes[number]:
-                rival = np.where(self._winner == number, self._runner_up, self._winner)
-                ranking = Ranking(flat[:, number] - flat[self._each, rival], untied, rounding)
-                near = ranking.around(ranking.count_above(0), _CLASS_SHARE, _FEWEST_BY_CLASS)
-                self._boundaries[int(number)] = near, rival[near.members]
+        classes = np.argsort(-self.sizes)[: _MOST_FORECAST_CLASSES * (chosen == 1)]
+        for number in classes if expects_all else classes[self.sizes[classes] > 0]:
+            rival = np.where(self._winner == number, self._runner_up, self._winner)
+            ranking = Ranking(flat[:, number] - flat[self._each, rival], untied, rounding)
+            near = ranking.around(ranking.count_above(0), _CLASS_SHARE, _FEWEST_BY_CLASS)
+            self._boundaries[int(number)] = near, rival[near.members]
 
     def clauses(self, found: Floats) -> Iterator[Clause]:
         flat, weights = found.reshape(self._scores.shape), self.weights
@@ -134,7 +137,8 @@ class Contest:
         near = self._nearest.members
         closing = errors[near, self._runner_up[near]] - errors[near, self._winner[near]]
         far = changes.sum() - changes.ravel()[near].sum()
-        forecast = self._nearest.crossings(closing, 2) + far + 2 * np.sqrt(max(far, 0))
+        forecast = self._nearest.crossings(closing, STANDARD_ERRORS)
+        forecast += far + STANDARD_ERRORS * np.sqrt(max(far, 0))
         kind, total = "predictions" if self.chosen == 1 else "best", self.chosen * weights.sum()
         yield changes_clause(kind, self.output, changes, total, self.tolerance, forecast)
         if self.chosen > 1:
@@ -143,8 +147,7 @@ class Contest:
         by_class = np.zeros(len(self.names))
         for number, (boundary, rivals) in self._boundaries.items():
             moves = np.abs(errors[boundary.members, number] - errors[boundary.members, rivals])
-            size = max(boundary.above, self.sizes[number])
-            by_class[number] = boundary.crossings(moves, 1) / size
+            by_class[number] = boundary.crossings(moves, 2) / boundary.above
         expected = self._winner.reshape(weights.shape)
         classes = expected, np.where(wrong, picks[:, 0], self._winner).reshape(weights.shape)
         yield class_clause(self.output, self.names, classes, weights, self.tolerance, by_class)
@@ -193,7 +196,8 @@ class Thresholds:
             lost = np.flatnonzero(moved[:rank] <= ranking.scores[rank - 1 : rank + 1].mean())
             by_row = np.bincount(self._rows[lost], ranking.weights[lost])
             events[at], squares[at] = by_row.sum(), by_row @ by_row
-            forecast[at] = near.crossings(falls[near.members], 1) / near.above
+            # The worst of many thresholds has a margin of its own.
+            forecast[at] = near.crossings(falls[near.members], 0.5) / near.above
         passing = ranking.cumulative[self._ranks]
         lower = share_lower_bound(events, squares, passing, 2 * len(passing))
         shares = passing / ranking.cumulative[-1]

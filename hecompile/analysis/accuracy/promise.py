@@ -179,9 +179,10 @@ class Promise:
             chosen: int = 1,
             needs_all: bool = True,
         ) -> _Measure:
-            contest = Contest(output, labels, view(scores), weights, tolerance, chosen)
+            expects_all = needs_all and chosen == 1 and output not in self.meaning.unknown
+            contest = Contest(output, labels, view(scores), weights, tolerance, chosen, expects_all)
             self._ties[output] = np.maximum(self._ties.get(output, 0), contest.tied)
-            if needs_all and chosen == 1 and output not in self.meaning.unknown:
+            if expects_all:
                 absent = (labels[at] for at in np.flatnonzero(contest.sizes == 0))
                 self.absent_classes += [x for x in absent if x not in self.absent_classes]
             return lambda program: contest.clauses(view(program.scores[number]))

@@ -6,13 +6,12 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from hecompile.analysis.accuracy.clauses import SIGNIFICANCE, Clause
+from hecompile.analysis.accuracy.clauses import SIGNIFICANCE, STANDARD_ERRORS, Clause
 from hecompile.common.arrays import Floats
 
 FLOAT32_NOISE = 2.0**-20
 """The relative error that a model's own float32 sums may have: eight units in the last place."""
 
-_STANDARD_ERRORS = 1.645
 _MOST_PAIRS = 800
 _UNSEEN_ROW = 2
 """The worst of all later rows is taken to be this many times as far off as the worst one seen."""
@@ -53,7 +52,7 @@ class Columns:
         squares = (self._weights * errors**2).sum(axis=1)
         total = squares.sum(axis=0)
         rms, noise = np.sqrt(total), self._log_error(squares / np.maximum(total, 1e-300))
-        forecast = rms * np.exp(_STANDARD_ERRORS * noise)
+        forecast = rms * np.exp(STANDARD_ERRORS * noise)
         clause = self._clause(kind, self.limit, rms, noise, forecast)
         yield replace(clause, pairs=self._pairs(found, errors, int(forecast.argmax())))
         if row_limit:
