@@ -121,7 +121,9 @@ class Contest:
             rival = np.where(self._winner == number, self._runner_up, self._winner)
             ranking = Ranking(flat[:, number] - flat[self._each, rival], untied, rounding)
             near = ranking.around(ranking.count_above(0), _CLASS_SHARE, _FEWEST_BY_CLASS)
-            self._boundaries[int(number)] = near, rival[near.members]
+            # A class that no row comes near is as good as never predicted.
+            if ranking.count_above(-near.span):
+                self._boundaries[int(number)] = near, rival[near.members]
 
     def clauses(self, found: Floats) -> Iterator[Clause]:
         flat, weights = found.reshape(self._scores.shape), self.weights
