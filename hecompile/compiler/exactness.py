@@ -17,9 +17,11 @@ from hecompile.analysis.accuracy.quantities import Columns
 from hecompile.common.arrays import Arrays
 from hecompile.errors import AccuracyError
 from hecompile.frontend import Imported
+from hecompile.ir.graph import Linear
 
 _NARROW_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _QUANTIZING = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul")
+_SWAMPING = 2.0**50
 _EXPLAINED = 0.2
 """A disturbance explains the difference if it moves the model by this share of it."""
 
@@ -72,6 +74,13 @@ def _cause(
         moved = _against_model(judge, replace(judge.model, outputs=imported.reference(inputs)))
         return moved.measured_excess >= _EXPLAINED * accuracy.measured_excess
 
+    for node in imported.graph.nodes.values():
+        if isinstance(node, Linear) and (largest := np.abs(node.bias).max()) > _SWAMPING:
+            return (
+                f"{', '.join(map(repr, node.origin))} adds {largest:.2g}, as an attention mask "
+                "does, which swamps the values beside it",
+                ["a mask that subtracts a small number, such as 30, from the scores that it hides"],
+            )
     graph = imported.reference.model.graph
     casts = [a.i for node in graph.node for a in node.attribute if a.name == "to"]
     if any(kind in _NARROW_FLOATS for kind in (*casts, *(t.data_type for t in graph.initializer))):

@@ -14,7 +14,6 @@ from hecompile.ir.graph import Graph
 from hecompile.ir.rewrite import take
 from hecompile.passes.approximate.fit import Fit
 from hecompile.runtime.interface.decoding import Decoding
-from hecompile.runtime.interface.grid import Compare
 from hecompile.runtime.report import PassReport
 
 
@@ -46,8 +45,7 @@ class Job:
         """`model` has the exact graph, if that of `imported` already strays from it."""
         judge = sample.judge(imported, options)
         exact = judge if model is None else sample.judge(model, options)
-        if model or not any(isinstance(step, Compare) for step in imported.interface.head):
-            require_exact(exact, model or imported, take(sample.rows, slice(sample.held_out)))
+        require_exact(exact, model or imported, take(sample.rows, slice(sample.held_out)))
         judge = judge if model is None else replace(judge, model=exact.model)
         return cls(imported, sample, options, judge, imported.graph)
 
