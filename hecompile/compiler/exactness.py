@@ -17,11 +17,12 @@ from hecompile.analysis.accuracy.quantities import Columns
 from hecompile.common.arrays import Arrays
 from hecompile.errors import AccuracyError
 from hecompile.frontend import Imported
-from hecompile.ir.graph import Linear
+from hecompile.ir.interpreter import walk
+from hecompile.ir.rewrite import take
 
 _NARROW_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _QUANTIZING = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul")
-_SWAMPING = 2.0**50
+_SWAMPING, _PROBED_ROWS = 2.0**50, 16
 _EXPLAINED = 0.2
 """A disturbance explains the difference if it moves the model by this share of it."""
 
@@ -74,11 +75,11 @@ def _cause(
         moved = _against_model(judge, replace(judge.model, outputs=imported.reference(inputs)))
         return moved.measured_excess >= _EXPLAINED * accuracy.measured_excess
 
-    for node in imported.graph.nodes.values():
-        if isinstance(node, Linear) and (largest := np.abs(node.bias).max()) > _SWAMPING:
+    for name, values in walk(judge.graph, take(judge.inputs, slice(_PROBED_ROWS))):
+        if (largest := np.abs(values).max()) > _SWAMPING:
+            layers = ", ".join(map(repr, judge.graph.nodes[name].origin))
             return (
-                f"{', '.join(map(repr, node.origin))} adds {largest:.2g}, as an attention mask "
-                "does, which swamps the values beside it",
+                f"values of {largest:.2g} in {layers}, as of an attention mask, swamp the others",
                 ["a mask that subtracts a small number, such as 30, from the scores that it hides"],
             )
     graph = imported.reference.model.graph

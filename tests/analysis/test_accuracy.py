@@ -323,3 +323,15 @@ def test_a_program_exactly_at_its_limit_is_seldom_called_broken(shape):
         called += any(c.lower_bound.max() > c.limit for c in accuracy.clauses)
 
     assert called <= 5
+
+
+@pytest.mark.parametrize(
+    ("offset", "task", "are_labels"),
+    [(3, None, True), (3, "classification", False), (-3, "classification", True)],
+)
+def test_sigmoids_are_separate_labels_unless_one_always_wins(offset, task, are_labels):
+    logits = normal(500, 5) + offset
+
+    accuracy = measure(judge_of(logits, SIGMOID, task=task), logits)
+
+    assert any(clause.kind == "threshold" for clause in accuracy.clauses) == are_labels

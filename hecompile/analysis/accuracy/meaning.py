@@ -66,6 +66,8 @@ class Meaning:
     decisions: tuple[Decision, ...]
     unknown: tuple[str, ...]
     """Raw values that may be quantities or class scores, and are held to both promises."""
+    is_named: bool
+    """Whether the task was given, and not read from the model."""
 
     @property
     def task(self) -> str:
@@ -111,11 +113,13 @@ def read_meaning(interface: Interface, circuit_outputs: Values, task: str | None
     scored = set().union(*(tail.reads(d.source) for d in decisions.values() if d.has_scores))
     if task == "regression":
         names = tuple(spec.name for spec in raw)
-        return Meaning(interface, names, tuple(labels), tuple(decisions.values()), ())
+        return Meaning(interface, names, tuple(labels), tuple(decisions.values()), (), True)
     raw = [spec for spec in raw if not scored or not tail.reads(spec.source) <= scored]
     unknown = () if task else tuple(spec.name for spec in raw)
     guessed = (_as_scores(spec) for spec in raw)
-    return Meaning(interface, unknown, tuple(labels), (*decisions.values(), *guessed), unknown)
+    return Meaning(
+        interface, unknown, tuple(labels), (*decisions.values(), *guessed), unknown, bool(task)
+    )
 
 
 def _class_axis(shape: tuple[int, ...]) -> int:

@@ -14,8 +14,9 @@ from hecompile.common.arrays import Arrays, Floats
 from hecompile.runtime.report import ClauseReport
 
 _ROWS_PER_DIVERGENCE = 2000
-_EXCLUSIVE = 0.8
-"""Sigmoids are rival classes if exactly one is above a half in this share of the rows."""
+_EXCLUSIVE = 0.9
+"""Sigmoids are rival classes if exactly one is above a half in this share of the rows. Where the
+user names the task, at least one will do."""
 _CERTAIN_LOGIT = 24 * np.log(2)
 """Beyond this logit a float32 probability is 1, so that the model's own scores tie."""
 
@@ -204,7 +205,9 @@ class Promise:
             return
         if decision.is_logit and width > 1:
             # Sigmoids may stand for one class against the rest, of which people take the highest.
-            is_one_of_many = width > 2 and np.mean((scores > 0).sum(axis=2) == 1) >= _EXCLUSIVE
+            passed = (scores > 0).sum(axis=2)
+            has_winner = passed >= 1 if self.meaning.is_named else passed == 1
+            is_one_of_many = width > 2 and has_winner.mean() >= _EXCLUSIVE
             yield compete(names, np.asarray, needs_all=is_one_of_many)
             if is_one_of_many:
                 return
