@@ -32,6 +32,7 @@ _HOMES = {
     "serve": "runtime.http.service",
     "Connection": "runtime.http.connection",
     "query": "runtime.http.connection",
+    "deploy": "runtime.http.administration",
 }
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
         Response,
         SecretKey,
     )
+    from hecompile.runtime.http.administration import deploy as deploy
     from hecompile.runtime.http.connection import Connection as Connection
     from hecompile.runtime.http.connection import query as query
     from hecompile.runtime.http.service import Service as Service

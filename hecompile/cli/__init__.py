@@ -9,19 +9,21 @@ from typing import Annotated
 
 import typer
 
-from hecompile.cli import compiling, inspecting, network, parties
+from hecompile.cli import checking, compiling, inspecting, network, parties
 from hecompile.cli.terminal import say, termination_signals
 from hecompile.errors import DivergenceError, Error, OptionError
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "compile": compiling.compile_model,
     "predict": compiling.predict,
+    "check": checking.check,
     "keygen": parties.keygen,
     "encrypt": parties.encrypt,
     "run": parties.run,
     "decrypt": parties.decrypt,
     "serve": network.serve,
     "query": network.query,
+    "deploy": network.deploy,
     "inspect": inspecting.inspect,
 }
 _DEBUG_VARIABLE = "HECOMPILE_DEBUG"

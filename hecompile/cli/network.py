@@ -1,5 +1,7 @@
 """The commands that speak HTTP."""
 
+import json
+import logging
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -8,19 +10,37 @@ import typer
 
 import hecompile
 from hecompile.cli import options
-from hecompile.cli.terminal import say, showing_progress
+from hecompile.cli.terminal import say, showing_progress, termination_signals
+from hecompile.common.text import printable
 
 Token = Annotated[
     str | None,
     typer.Option(help="The shared secret. Prefer HECOMPILE_TOKEN, which `ps` does not show."),
 ]
+Url = Annotated[str, typer.Argument(metavar="URL", help="Where `hecompile serve` listens.")]
+CaCertificate = Annotated[
+    Path | None, typer.Option(help="A PEM certificate to trust, in place of the system's.")
+]
+AllowHttp = Annotated[
+    bool, typer.Option("--allow-http", help="Send the token to another machine without TLS.")
+]
+Timeout = Annotated[float, typer.Option(help="Seconds to wait for each answer.")]
 
 
 def serve(
-    program: options.ServerFile,
+    programs: Annotated[
+        list[Path],
+        typer.Argument(metavar="SERVER...", help="A server.hec for each version, the newest last."),
+    ],
     host: Annotated[str, typer.Option(help="Any but loopback needs a token.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
     token: Token = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Load a file as the newest version when it is replaced.")
+    ] = False,
+    max_versions: Annotated[
+        int | None, typer.Option(min=1, show_default="3", help="Versions to hold.")
+    ] = None,
     certificate: Annotated[Path | None, typer.Option(help="A PEM certificate, for TLS.")] = None,
     private_key: Annotated[Path | None, typer.Option(help="The certificate's PEM key.")] = None,
     device: options.Device = options.DeviceName.cpu,
@@ -42,10 +62,12 @@ def serve(
 ) -> None:
     """Serve a program over HTTP."""
     service = hecompile.Service(
-        program,
+        programs,
         host=host,
         port=port,
         token=token,
+        watch=watch,
+        max_versions=max_versions,
         certificate=certificate,
         private_key=private_key,
         device=device.value,
@@ -56,25 +78,35 @@ def serve(
         max_body_bytes=max_body,
     )
     # uvicorn raises the signal again after it has shut down; a requested stop is a success.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, *termination_signals()):
         signal.signal(number, lambda *_: service.stop())
-    say(f"Serving {program} at {service.url}")
+    log = logging.getLogger("hecompile")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    say(f"Serving {programs[-1]}, version {service.versions[-1][:8]}, at {service.url}")
     service.run()
 
 
 def query(
-    url: Annotated[str, typer.Argument(metavar="URL", help="Where `hecompile serve` listens.")],
+    url: Url,
     inputs: options.Inputs,
     keys: Annotated[Path, typer.Option(help="The folder of your keys, made at first use.")],
     output: options.Output = None,
-    token: Token = None,
-    ca_certificate: Annotated[
-        Path | None, typer.Option(help="A PEM certificate to trust, in place of the system's.")
+    version: Annotated[
+        str | None,
+        typer.Option(metavar="ID", show_default="the newest", help="Ask only this version."),
     ] = None,
-    allow_http: Annotated[
-        bool, typer.Option("--allow-http", help="Send the token to another machine without TLS.")
+    isolate: Annotated[
+        bool,
+        typer.Option(
+            "--isolate",
+            help="Ask again to find the rows that voided a chunk. The server can see that.",
+        ),
     ] = False,
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for each answer.")] = 600,
+    token: Token = None,
+    ca_certificate: CaCertificate = None,
+    allow_http: AllowHttp = False,
+    timeout: Timeout = 600,
     divide_by: options.DivideBy = 1,
     as_json: options.Json = False,
 ) -> None:
@@ -87,15 +119,52 @@ def query(
         connection = hecompile.Connection(
             url,
             keys,
+            version=version,
+            isolate=isolate,
             token=token,
             ca_certificate=ca_certificate,
             allow_http=allow_http,
             timeout=timeout,
         )
-    interface = connection.client.program.contract.interface
 
     def compute() -> Results:
-        return connection.predicted(read_rows(inputs, interface.inputs, divisor=divide_by))
+        results = connection.predicted_from(
+            lambda interface: read_rows(inputs, interface.inputs, divisor=divide_by)
+        )
+        if not as_json:
+            say(f"Answered by version {results.version[:8]}")
+        return results
 
     with connection:
-        deliver(compute, interface, output, inputs, as_json)
+        deliver(compute, connection.client.program.contract.interface, output, inputs, as_json)
+
+
+def deploy(
+    url: Url,
+    program: Annotated[
+        Path | None,
+        typer.Argument(metavar="[SERVER]", help="A server.hec, to become the newest version."),
+    ] = None,
+    retire: Annotated[
+        str | None, typer.Option(metavar="ID", help="A version to stop serving.")
+    ] = None,
+    ca_certificate: CaCertificate = None,
+    allow_http: AllowHttp = False,
+    timeout: Timeout = 600,
+    as_json: options.Json = False,
+) -> None:
+    """List a running server's versions; with HECOMPILE_ADMIN_TOKEN, load or retire one."""
+    with showing_progress():
+        versions = hecompile.deploy(
+            url,
+            program,
+            retire=retire,
+            ca_certificate=ca_certificate,
+            allow_http=allow_http,
+            timeout=timeout,
+        )
+    if as_json:
+        print(json.dumps({"versions": versions}))
+        return
+    for version in versions:
+        print(printable(version) + "  newest" * (version == versions[-1]))

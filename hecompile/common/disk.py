@@ -3,6 +3,7 @@
 import mmap
 import os
 import secrets
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ PathLike = str | os.PathLike[str]
 Bytes = bytes | memoryview
 
 _SPOOL_MEMORY_BYTES = 8 << 20
+_SPOOLING = "write a scratch file (TMPDIR says where)"
 
 
 @contextmanager
@@ -97,18 +99,17 @@ class Spool:
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_SPOOL_MEMORY_BYTES)  # noqa: SIM115
-        self._action = f"write a scratch file in {tempfile.gettempdir()} (TMPDIR moves it)"
         self.size = 0
 
     def write(self, piece: Bytes) -> None:
-        with explaining(self._action):
+        with explaining(_SPOOLING):
             if self.size + len(piece) > _SPOOL_MEMORY_BYTES:
                 self._file.rollover()
             self.size += self._file.write(piece)
 
     def view(self) -> memoryview:
         """What was written. It stays readable after `close`."""
-        with explaining(self._action):
+        with explaining(_SPOOLING):
             self._file.seek(0)
             if self.size > _SPOOL_MEMORY_BYTES:
                 return _map(self._file)
@@ -117,6 +118,15 @@ class Spool:
     def close(self) -> None:
         with suppress(OSError):  # A full disk has been reported by `write` or `view`.
             self._file.close()
+
+
+def require_scratch(size: int) -> None:
+    """Refuse now if a `Spool` of `size` bytes would find no folder, or no room in it."""
+    if size > _SPOOL_MEMORY_BYTES:
+        with explaining(_SPOOLING):
+            folder = tempfile.gettempdir()
+            if size > shutil.disk_usage(folder).free:
+                raise OSError(f"{folder} has no room for {size / 1e6:,.0f} MB")
 
 
 def spooled(pieces: Iterable[Bytes]) -> memoryview:

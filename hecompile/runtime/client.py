@@ -108,6 +108,10 @@ class Client:
                 return EvaluationKey(fresh.header, chain(held, blocks)).spooled()
         return EvaluationKey(fresh.header, held)
 
+    def release_evaluation_key(self) -> None:
+        """Free the memory of the evaluation key. It is read or made again if it is needed."""
+        vars(self).pop("evaluation_key", None)
+
     @cached_property
     def public_key(self) -> PublicKey:
         """What other owners of data need in order to encrypt for this client."""
@@ -170,7 +174,7 @@ class Client:
         header = Header(Request.kind, *ids, rows, self.program.client_scheme.rows_per_chunk, inputs)
         blocks = (
             read_only(self._encryptor.encrypt(name, values[name]))
-            for values in map(interface.encode, track(chunks, "Encrypting", header.chunks))
+            for values in map(interface.encode, _tracked(chunks, "Encrypting", header))
             for name in inputs
         )
         return Request(header, blocks)
@@ -197,7 +201,7 @@ class Client:
         response.require_program(self.program)
         response.require_key(self.secret_key.header, self.secret_key.name)
         header = response.header
-        blocks = track(response.blocks, "Decrypting", header.chunks)
+        blocks = _tracked(response.blocks, "Decrypting", header)
         for block, rows in zip(blocks, header.chunk_rows(), strict=False):
             if opened is not None:
                 opened.append([self._opener.open(block, n, rows) for n in range(header.notes)])
@@ -251,6 +255,11 @@ class Client:
                 note = notes.Note(screened.bad[start : start + size], None if start else reason)
                 block = {**block, notes.NOTE: sealer.seal(note)}
             yield block
+
+
+def _tracked(chunks: Iterable[Arrays], label: str, header: Header) -> Iterable[Arrays]:
+    """A lone chunk reports no progress: it is quick, and may be one step of a caller's many."""
+    return track(chunks, label, header.chunks) if header.chunks > 1 else chunks
 
 
 def _rejections(opened: list[list[notes.Note]], header: Header) -> tuple[Flags, str]:

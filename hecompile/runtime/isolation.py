@@ -25,7 +25,8 @@ def bystanders(values: Values, rejected: Flags, rows_per_chunk: int) -> Flags:
     before, after = (lost[first + (rows - first + step) % size] for step in (-1, 1))
     flags = np.zeros(len(lost), bool)
     flags[rows] = (before | after) & (size > 1)
-    return flags & ~rejected
+    flags[rejected] = False
+    return flags
 
 
 def isolate(

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, cast
 
 from hecompile.common import disk
 from hecompile.common.arrays import Arrays, Floats, Values
@@ -22,7 +23,7 @@ from hecompile.runtime.interface.results import Causes, Outputs, Results, gather
 from hecompile.runtime.interface.rows import Range, Rows, Screened, count
 from hecompile.runtime.interface.steps import Interface
 from hecompile.runtime.isolation import bystanders, isolate
-from hecompile.runtime.report import Report
+from hecompile.runtime.report import Check, Report
 from hecompile.runtime.server import Server, check_machine
 
 SERVER_FILE, CLIENT_FILE, REPORT_FILE = "server.hec", "client.hec", "report.html"
@@ -109,6 +110,17 @@ class Program:
         """The circuit in the clear, with its rounding and noise. Bad or diverged rows are NaN."""
         return self.simulated(rows).outputs
 
+    def check(
+        self, model: Any, rows: Rows, encrypt: bool = False, threads: int | None = None
+    ) -> Check:
+        """Hold the program to its promise on these rows, against the ONNX model.
+
+        The program is simulated, unless `encrypt` is set.
+        """
+        # By name, since a deployed program must load without the compiler's libraries.
+        checking = import_module("hecompile.compiler.check")
+        return cast(Check, checking.check(self, model, rows, encrypt, threads))
+
     def predicted(
         self, rows: Rows, device: str = "cpu", threads: int | None = None, final: bool = False
     ) -> Results:
@@ -151,7 +163,12 @@ def server_file(source: Program | PathLike) -> ServerProgram:
         return source.server_program
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"expected a program or its path, not {type(source).__name__}")
-    return ServerProgram.load(Path(source, SERVER_FILE) if os.path.isdir(source) else source)
+    return ServerProgram.load(server_path(source))
+
+
+def server_path(path: PathLike) -> Path:
+    """`path`, or if that is a program's folder, the server.hec in it."""
+    return Path(path, SERVER_FILE) if os.path.isdir(path) else Path(path)
 
 
 def client_file(source: Program | PathLike) -> ClientProgram:

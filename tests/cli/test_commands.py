@@ -1,8 +1,11 @@
 import json
 import resource
 import shutil
+import signal
 import subprocess
 import sys
+import time
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +17,7 @@ from rich.text import Text
 import hecompile
 from hecompile import cli
 from hecompile.cli.options import parse_size
+from hecompile.cli.terminal import termination_signals
 from tests.support import deployed
 from tests.support.deployed import COMMAND, assert_right, rows
 
@@ -123,6 +127,25 @@ def test_diverged_rows_are_written_as_nan_and_exit_with_3(run):
     assert_right(np.load("y.npy")[:-1], x[:-1])
 
 
+def test_a_bad_row_is_named_and_the_others_are_written(run):
+    x = rows(5)
+    x[1, 2], x[3, 0] = np.nan, 255
+    np.save("x.npy", x)
+    done = run("encrypt p/client.hec x.npy --key keys/secret.key -o bad.enc --json")
+    assert (done.status, json.loads(done.out)["rejected_rows"]) == (0, [1, 3])
+    assert "row 3 holds 255" in done.err
+    assert run("run p/server.hec bad.enc --key keys/evaluation.key -o y.enc").status == 0
+    for line in [
+        "predict p x.npy",
+        "predict p x.npy --simulate",
+        "decrypt p/client.hec y.enc --key keys/secret.key",
+    ]:
+        done = run(f"{line} -o y.npy")
+        assert done.status == 3 and "NaN or empty in row 1 " in done.err and "255" in done.err
+        assert np.isnan(np.load("y.npy")[1::2]).all()
+        assert_right(np.load("y.npy")[::2], x[::2])
+
+
 def test_inspect_names_every_kind(run):
     for path, kind in [
         ("p", "server program"),
@@ -211,6 +234,35 @@ def test_a_disk_that_fills_up_leaves_everything_as_it_was(run, tmp_path, line):
     )
     assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith("error: cannot write")
     assert contents() == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM, signal.SIGINT])
+def test_a_signal_leaves_no_part_file(run, tmp_path, number):
+    np.save("long.npy", deployed.chunks_of_rows(2000))
+    before = sorted(tmp_path.iterdir())
+    line = "encrypt p/client.hec long.npy --key keys/secret.key -o long.enc"
+    heeding = partial(signal.signal, number, signal.SIG_DFL)
+    with subprocess.Popen([*COMMAND, *line.split()], preexec_fn=heeding) as command:
+        while command.poll() is None and not list(tmp_path.glob("*.part")):
+            time.sleep(0.005)
+        command.send_signal(number)
+    assert command.returncode == 128 + number
+    assert sorted(tmp_path.iterdir()) == before
+
+
+def test_nohup_is_respected():
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert termination_signals() == [signal.SIGTERM]
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+def test_inspect_prints_the_circuit(run):
+    listing = list(deployed.program().server_program.server_scheme.listing())
+    assert run("inspect p --circuit").out.splitlines() == listing and len(listing) > 3
+    assert json.loads(run("inspect p/server.hec --circuit --json").out) == {"circuit": listing}
+    assert "server program is needed" in run("inspect p/client.hec --circuit").err
 
 
 def test_a_fault_of_our_own_shows_no_traceback(run, monkeypatch):

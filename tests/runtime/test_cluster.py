@@ -2,9 +2,11 @@
 
 import os
 import signal
+import time
 from contextlib import closing
 
 import distributed
+import numpy as np
 import pytest
 
 import hecompile
@@ -74,6 +76,44 @@ def test_small_chunks_travel_together_and_the_scheduler_relays_if_it_must(
     x = deployed.chunks_of_rows(33)
     assert_right(client.decrypt(server.run(client.encrypt(x))), x)
     assert len(relayed) == 17
+
+
+def test_a_bad_row_costs_only_itself(server, client):
+    x = deployed.chunks_of_rows(3)
+    x[-2] = np.nan
+    results = client.results(server.run(client.encrypt(x)))
+    assert np.flatnonzero(results.diverged).tolist() == [len(x) - 2]
+    assert_right(results.outputs[:-2], x[:-2])
+
+
+def set_status(dask, workers, name):
+    def change(dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = False  # or it would resume by itself
+        dask_worker.status = distributed.Status[name]
+
+    dask.run(change, workers=workers)
+    while any(dask.scheduler_info()["workers"][worker]["status"] != name for worker in workers):
+        time.sleep(0.01)
+
+
+def test_a_paused_worker_is_passed_over(dask, server, client, monkeypatch):
+    x, workers = deployed.chunks_of_rows(8), list(dask.nthreads())
+    request = client.encrypt(x)
+
+    def pause_midway(label, done, total):
+        if (label, done) == ("Running", 1):
+            set_status(dask, workers[:1], "paused")
+
+    try:
+        with listening(pause_midway):
+            assert_right(client.decrypt(server.run(request)), x)
+        assert_right(client.decrypt(server.run(request)), x)
+        set_status(dask, workers, "paused")
+        monkeypatch.setattr(cluster_module, "_SECONDS_WITHOUT_WORKERS", 0)
+        with pytest.raises(hecompile.ServiceError, match="paused every worker"):
+            server.run(request)
+    finally:
+        set_status(dask, workers, "running")
 
 
 def test_killing_a_worker_mid_run_loses_no_row(dask, server, client):

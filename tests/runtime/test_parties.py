@@ -1,5 +1,6 @@
 """Program, Client and Server, under real encryption."""
 
+import json
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,6 +15,7 @@ import hecompile
 from hecompile import Client, FileError, InputError, Request, Response, Server
 from hecompile.runtime import client as client_module
 from hecompile.runtime.formats.program_files import ClientProgram, ServerProgram
+from hecompile.runtime.formats.stored_file import Header
 from tests.support import deployed
 from tests.support.deployed import assert_right, rows
 
@@ -160,6 +162,41 @@ def test_files_of_another_key_program_or_kind_are_refused(program, client, serve
     ]:
         with pytest.raises(FileError, match=message):
             action()
+
+
+def altered(program, change):
+    """The program's client.hec with its parameters changed, under the same id."""
+    file = program.server_program.client_program
+    blocks = list(file.blocks)
+    parameters = json.loads(blocks[2]["json"].tobytes())
+    change(parameters)
+    blocks[2] = {"json": np.frombuffer(json.dumps(parameters).encode(), np.uint8)}
+    return ClientProgram.from_bytes(ClientProgram(file.header, blocks).to_bytes())
+
+
+def test_an_altered_client_file_cannot_use_an_existing_key(program, client):
+    def halve_a_scale(parameters):
+        next(iter(parameters["inputs"].values()))["scale"] /= 2
+
+    with pytest.raises(FileError, match="altered"):
+        Client(altered(program, halve_a_scale), client.secret_key)
+
+    # Nor does it help to forge the id as well, or to pass for a file that has none to check.
+    forged = altered(program, lambda parameters: parameters["keys"].pop())
+    for header in [replace(forged.header, circuit=""), Header(forged.kind, "0" * 32)]:
+        with pytest.raises(FileError, match=r"altered|another program"):
+            Client(ClientProgram(header, forged.blocks), client.secret_key)
+
+
+def test_keys_outlive_a_retraining_that_keeps_the_parameters(program, client, tmp_path):
+    client.save_keys(tmp_path / "keys")
+    retrained = deployed.version(1)
+    retrained.save(tmp_path)
+    moved = Client.load(tmp_path / "client.hec", tmp_path / "keys")
+    server = retrained.server(tmp_path / "keys/evaluation.key")
+    assert_right(moved.decrypt(server.run(moved.encrypt(rows(2)))) - 1, rows(2))
+    with pytest.raises(FileError, match="another program"):
+        server.run(client.encrypt(rows(2)))
 
 
 def test_a_wrong_key_under_the_right_id_gives_no_answer(program, client, server):

@@ -23,8 +23,10 @@ def square_network():
 
 
 @cache
-def program(batch_size=4):
-    return hecompile.compile(square_network(), input_range=(-1, 1), batch_size=batch_size)
+def program(batch_size=4, **options):
+    return hecompile.compile(
+        square_network(), input_range=(-1, 1), batch_size=batch_size, **options
+    )
 
 
 @cache
@@ -53,6 +55,22 @@ def assert_right(outputs, inputs):
     (expected,) = _session().run(None, {"x": inputs})
     assert outputs.shape == expected.shape
     np.testing.assert_allclose(outputs, expected, rtol=0, atol=0.02)
+
+
+@cache
+def version(shift, security=128):
+    """Another version of `program()`, which adds `shift` to its answers.
+
+    At the same level of security, it has the same parameters.
+    """
+    source = program() if security == 128 else program(security=security)
+    decoding = source.server_program.contract.decoding
+    codings = {n: replace(c, offset=c.offset + shift) for n, c in decoding.codings.items()}
+    return rebuilt(source, decoding=replace(decoding, codings=codings))
+
+
+def id_of(source):
+    return source.server_program.header.program
 
 
 def rebuilt(source, **changes):

@@ -34,13 +34,18 @@ _TASK_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class _Task:
+    """Some chunks of a request, and the worker that has them."""
+
     part: Request
     worker: str
     future: Any
 
 
 class Cluster:
-    """Each worker gets the program and the key once, even one that joins or restarts later."""
+    """Answers one client's requests on Dask workers.
+
+    Each worker gets the program and the key once, even one that joins or restarts later.
+    """
 
     def __init__(
         self, address: str, program: ServerProgram, key: EvaluationKey, device: str, threads: int
@@ -51,7 +56,9 @@ class Cluster:
         self._prepared: set[str] = set()
         self._reaches_workers = True
         with self._explaining():
-            self._dask = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+            self._dask: Any = distributed.Client(
+                address, timeout=_CONNECT_SECONDS, set_as_default=False
+            )
             self.close = weakref.finalize(self, _disconnect, self._dask, self._job)
             try:
                 self._prepared_workers()
@@ -72,7 +79,7 @@ class Cluster:
                 yield from self._finish(tasks).blocks
 
     def _start(self, part: Request, others: Iterable[_Task]) -> _Task:
-        """Give `part` to the least busy worker. The task has no future if that worker is gone."""
+        """Give `part` to the least busy worker. A task has no future if it is gone or paused."""
         threads = self._prepared_workers()
         busy = Counter(task.worker for task in others if task.future and not task.future.done())
         worker = min(threads, key=lambda name: busy[name] / threads[name])
@@ -99,7 +106,7 @@ class Cluster:
         raise ServiceError("one chunk ended every worker that tried it; give them more memory")
 
     def _wait(self, task: _Task) -> Any:
-        """The task's answer, or None if its worker has died or forgotten the job."""
+        """The task's answer, or None if its worker has died, paused or forgotten the job."""
         with suppress(CancelledError, distributed.KilledWorker):
             while task.future and (task.future.done() or task.worker in self._workers()):
                 with suppress(TimeoutError):
@@ -107,10 +114,17 @@ class Cluster:
         return None
 
     def _workers(self) -> dict[str, int]:
-        """The threads of each worker, once there is one."""
+        """The threads of each running worker, once there is one.
+
+        Dask pauses a worker that is short of memory, and gives it no data until it resumes.
+        """
         deadline = time.monotonic() + _SECONDS_WITHOUT_WORKERS
-        while not (workers := self._dask.nthreads()):
+        while not (workers := self._dask.sync(self._dask.scheduler.ncores_running)):
             if time.monotonic() > deadline:
+                if self._dask.nthreads():
+                    raise ServiceError(
+                        "Dask has paused every worker for lack of memory; give them more"
+                    )
                 raise ServiceError(
                     f"the cluster has no worker; start one with: dask worker {self._address}"
                 )

@@ -1,9 +1,7 @@
 """The public facts about a file of any kind."""
 
 import math
-import os
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from hecompile.common import disk
@@ -20,7 +18,7 @@ from hecompile.runtime.formats.key_and_ciphertext_files import (
 )
 from hecompile.runtime.formats.program_files import ClientProgram, ProgramFile, ServerProgram
 from hecompile.runtime.formats.stored_file import StoredFile, read_header
-from hecompile.runtime.program import SERVER_FILE
+from hecompile.runtime.program import server_path
 
 _KINDS: tuple[type[StoredFile], ...] = (
     ClientProgram,
@@ -35,7 +33,7 @@ _KINDS: tuple[type[StoredFile], ...] = (
 
 def describe(path: PathLike) -> dict[str, Any]:
     """JSON about the file, after checking all of it. A program's folder means its server.hec."""
-    path = Path(path, SERVER_FILE) if os.path.isdir(path) else path
+    path = server_path(path)
     reader = container.Reader(disk.mapped(path), str(path))
     header = read_header(reader)
     kind = next((kind for kind in _KINDS if kind.kind == header.kind), None)

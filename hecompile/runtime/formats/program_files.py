@@ -150,7 +150,8 @@ class ServerProgram(ProgramFile):
 
     @cached_property
     def report(self) -> Report:
-        return restore(Report, self._record(_REPORT))
+        # A file cannot store its own size.
+        return replace(restore(Report, self._record(_REPORT)), server_bytes=self.nbytes)
 
 
 ClientHalf, ServerHalf = ClientProgram, ServerProgram

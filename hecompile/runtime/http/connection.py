@@ -1,94 +1,122 @@
-"""A client of the HTTP server. Its secret key never leaves this process and its folder."""
+"""A client of the HTTP server. Its secret keys never leave this process and their folder."""
 
-import json
-import random
-import ssl
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from contextvars import copy_context
 from functools import partial
-from pathlib import Path
+from itertools import chain, islice
 from typing import Any, Self, TypeVar
 
 from hecompile.common import disk
+from hecompile.common.arrays import Arrays, Floats
 from hecompile.common.disk import PathLike
-from hecompile.common.extras import needing
-from hecompile.common.progress import announce
-from hecompile.errors import FileError, OptionError, ServiceError
-from hecompile.runtime.client import Client
+from hecompile.common.progress import announce, track
+from hecompile.errors import InputError, ServiceError
+from hecompile.runtime import isolation
+from hecompile.runtime.client import Client, chunks_of
 from hecompile.runtime.formats.key_and_ciphertext_files import Request, Response
 from hecompile.runtime.formats.program_files import ClientProgram
-from hecompile.runtime.formats.stored_file import StoredFile
 from hecompile.runtime.http import protocol
-from hecompile.runtime.interface.results import Outputs, Results
-from hecompile.runtime.interface.rows import Rows, arrange
-from hecompile.runtime.key_folder import SECRET_KEY
+from hecompile.runtime.http.channel import Channel, ReplacedError
+from hecompile.runtime.http.keyring import Keyring
+from hecompile.runtime.interface.results import Causes, Outputs, Results, gathered
+from hecompile.runtime.interface.rows import Rows, count
+from hecompile.runtime.interface.steps import Interface
 
-with needing("serve"):
-    import httpx
+T = TypeVar("T")
 
-P = TypeVar("P", bound=StoredFile)
-
-_LARGEST_REPLY_BYTES = 8 << 30
-_LONGEST_ERROR_BYTES = 2000
-_DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
-_PASSING = (408, 429, protocol.BUSY)
-"""Refusals that a later attempt may not meet."""
+_MOST_MOVES = 8
+_ISOLATE = (
+    "--isolate (isolate=True) finds it and answers the rest, but lets the server see that some "
+    "row was unusual"
+)
 
 
 class Connection:
-    """One client's link to one server. It uploads the evaluation key whenever that is needed."""
+    """One client's link to one server.
+
+    It follows the server's newest version, makes keys when a version needs others or when the old
+    ones have decrypted enough, and uploads the evaluation key whenever the server lacks it.
+    """
 
     def __init__(
         self,
         url: str,
         keys: Client | PathLike | None = None,
         *,
+        version: str | None = None,
+        isolate: bool = False,
         token: str | None = None,
         ca_certificate: PathLike | None = None,
         allow_http: bool = False,
         timeout: float = 600,
     ) -> None:
-        """`keys` is a client, or a folder of keys, made at first use; by default, fresh keys.
+        """Fetch the program, and find or make keys for it.
 
-        `timeout` is how many seconds to wait for an answer, or for a busy server.
+        Args:
+            keys: A client, or a folder of keys, made at first use. By default, fresh keys.
+            version: The id of the only version to ask, or its first 8 or more characters.
+            isolate: Whether to ask again to find the rows that voided a chunk.
+            timeout: How many seconds to wait for an answer, or for a busy server.
         """
-        if not 0 < timeout < 1e9:
-            raise OptionError(f"the timeout must be a positive number of seconds, not {timeout}")
-        self.url, self._timeout = url, timeout
-        self._http = _session(url, token, ca_certificate, allow_http, timeout)
-        self._key_was_sent = False
+        self.url, self._isolate = url, isolate
+        self._pin = None if version is None else protocol.checked_version(version)
+        self._keyring, self._uploaded = Keyring(keys), ""
+        authorization = protocol.authorization(token)
+        self._channel = Channel(url, authorization, ca_certificate, allow_http, timeout)
         try:
-            program = self._download(ClientProgram, "GET", protocol.PROGRAM_ROUTE)
-            self.client = _client(program, keys)
+            self.client = self._keyring.client_for(self._fetch_program())
+            """The program and the keys in use. `predict` may move on to others."""
         except BaseException:
             self.close()
             raise
 
-    def predict(self, rows: Rows) -> Outputs:
-        """What the model returns. Raises `DivergenceError` if some rows have no answer."""
-        return self.predicted(rows).checked()
+    @property
+    def version(self) -> str:
+        """The id of the version that was asked last."""
+        return self.client.program.header.program
 
-    def predicted(self, rows: Rows) -> Results:
-        inputs = self.client.program.contract.interface.inputs
-        return self.client.results(self.run(self.client.encrypt_lazily(arrange(rows, inputs))))
+    def predict(self, rows: Rows, isolate: bool | None = None) -> Outputs:
+        """What the model returns. Raises `DivergenceError` if some rows have no answer."""
+        return self.predicted(rows, isolate).checked()
+
+    def predicted(self, rows: Rows, isolate: bool | None = None) -> Results:
+        """The outputs, the rows that have none, and the one version that answered them all."""
+        return self.predicted_from(lambda interface: rows, isolate)
+
+    def predicted_from(
+        self, read: Callable[[Interface], Rows], isolate: bool | None = None
+    ) -> Results:
+        """`predicted`, for rows that must be read again if a new version takes other inputs."""
+        for _ in range(_MOST_MOVES):
+            program = self.client.program
+            try:
+                rows = read(program.contract.interface)
+                return self._results(program, rows, self._isolate if isolate is None else isolate)
+            except (InputError, ReplacedError) as error:
+                # Rows that this version refuses may be meant for one that has replaced it.
+                if self._pin or not (self._follow(program) or isinstance(error, ReplacedError)):
+                    raise
+        raise ServiceError(f"{self.url} changes its version faster than it answers; try again")
 
     def run(self, request: Request | PathLike) -> Response:
-        """Send the request chunk by chunk.
-
-        Every answer is in before any can be decrypted, so that the server cannot tell from what
-        follows whether one decrypted well.
-        """
+        """Have the version that the request was made for answer it, chunk by chunk."""
         request = Request.of(request)
-        request.require_key(self.client.secret_key.header, self.client.secret_key.name)
-        chunks = _one_ahead(request.split()) if request.header.chunks > 1 else request.split()
-        blocks = (block for chunk in chunks for block in self._answer(chunk).blocks)
-        return Response.to(request, blocks).spooled()
+        client = self._keyring.holder_of(request.header.key, request.rows) or self.client
+        request.require_key(client.secret_key.header, client.secret_key.name)
+        chunks = _one_ahead(request.split(), request.header.chunks)
+        blocks = (block for chunk in chunks for block in self._answer(client, chunk).blocks)
+        try:
+            return Response.to(request, blocks).spooled()
+        except ReplacedError as error:
+            if self._pin:
+                raise
+            self._follow(client.program)
+            raise ServiceError(f"{error}; encrypt the rows again with connection.client") from error
 
     def close(self) -> None:
-        self._http.close()
+        self._channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -96,129 +124,105 @@ class Connection:
     def __exit__(self, *failure: object) -> None:
         self.close()
 
-    def _answer(self, chunk: Request) -> Response:
-        if not self._key_was_sent:  # Asking first saves sending a large chunk twice.
-            route = protocol.KEY_ROUTE.format(key_id=chunk.header.key)
-            if self._exchange("GET", route)[0] == 404:
-                self._upload_key()
-            self._key_was_sent = True
-        response = self._download(Response, "POST", protocol.RUN_ROUTE, chunk)
+    def _fetch_program(self) -> ClientProgram:
+        route = protocol.PROGRAM_ROUTE + (f"?version={self._pin}" if self._pin else "")
+        program = self._channel.as_file(ClientProgram, self._channel.call("GET", route))
+        if not program.header.program.startswith(self._pin or ""):
+            raise ServiceError(f"{self.url} sent another version than {self._pin}")
+        return program
+
+    def _follow(self, old: ClientProgram) -> bool:
+        """Move to the server's newest version, and say whether that is another than `old`."""
+        if (program := self._fetch_program()).header.program == old.header.program:
+            return False
+        self.client = self._keyring.client_for(program)
+        return True
+
+    def _results(self, program: ClientProgram, rows: Rows, isolate: bool) -> Results:
+        screened, size = program.screened(rows), program.client_scheme.rows_per_chunk
+        total, chunks = len(screened.bad), chunks_of(screened, size)
+        values = self._compute(program, chunks, total, only_newest=not self._pin)
+        unclear = isolation.bystanders(values, screened.bad, size)
+        if isolate:
+            isolation.isolate(
+                values,
+                screened.rows,
+                unclear,
+                size,
+                lambda c: self._compute(program, [c], count(c)),
+            )
+        causes = Causes(screened.bad, screened.message, None if isolate else unclear, _ISOLATE)
+        return Results(program.contract.interface, [values], total, causes, program.header.program)
+
+    def _compute(
+        self, program: ClientProgram, chunks: Iterable[Arrays], rows: int, only_newest: bool = False
+    ) -> dict[str, Floats]:
+        """The circuit's outputs.
+
+        Every answer is in before any is decrypted, so that the server cannot tell from what
+        follows whether one decrypted well.
+        """
+
+        def encrypted(chunk: Arrays) -> tuple[Client, Request]:
+            client = self._keyring.client_for(program, count(chunk))
+            request = client.encrypt_chunks([chunk], count(chunk), chunk)
+            return client, Request(request.header, list(request.blocks))
+
+        total = -(-rows // program.client_scheme.rows_per_chunk)
+        answers: list[tuple[Client, slice]] = []
+        with closing(disk.Spool()) as spool:
+            for client, chunk in track(_one_ahead(map(encrypted, chunks), total), "Asking", total):
+                # Once begun, a call stays with its version for as long as the server holds it.
+                response, start = (
+                    self._answer(client, chunk, only_newest and not answers),
+                    spool.size,
+                )
+                for piece in response.pieces():
+                    spool.write(piece)
+                answers.append((client, slice(start, spool.size)))
+                self.client = client
+                for key_id in self._keyring.release_spent():
+                    self._channel.exchange("DELETE", protocol.KEY_ROUTE.format(key_id=key_id))
+            content = spool.view()
+        outputs = (
+            client.circuit_outputs(Response.from_bytes(bytes(content[place])))
+            for client, place in track(answers, "Decrypting")
+        )
+        return gathered(chain.from_iterable(outputs), rows)
+
+    def _answer(self, client: Client, chunk: Request, only_newest: bool = False) -> Response:
+        key_route = protocol.KEY_ROUTE.format(key_id=chunk.header.key)
+
+        def upload_key() -> None:
+            announce("Uploading the evaluation key")
+            self._channel.call("PUT", key_route, client.evaluation_key)
+
+        if self._uploaded != chunk.header.key:  # Asking first saves sending a large chunk twice.
+            if self._channel.exchange("GET", key_route).status == 404:
+                upload_key()
+            self._uploaded = chunk.header.key
+        route = protocol.RUN_ROUTE + (f"?{protocol.ONLY_NEWEST}" if only_newest else "")
+        content = self._channel.call("POST", route, chunk, upload_key)
+        response = self._channel.as_file(Response, content)
         if response.header != Response.to(chunk, []).header:
             raise ServiceError(f"{self.url} answered with the response to another request")
         return response
 
-    def _upload_key(self) -> None:
-        announce("Uploading the evaluation key")
-        key = self.client.evaluation_key
-        self._call("PUT", protocol.KEY_ROUTE.format(key_id=key.header.key), key)
 
-    def _download(
-        self, kind: type[P], method: str, route: str, body: StoredFile | None = None
-    ) -> P:
-        return kind.from_bytes(self._call(method, route, body), f"the reply of {self.url}")
-
-    def _call(self, method: str, route: str, body: StoredFile | None) -> memoryview:
-        deadline, pause = time.monotonic() + self._timeout, 0.01
-        while True:
-            status, reply = self._exchange(method, route, body)
-            if status in (200, 204):
-                return reply
-            lacks_key = status == protocol.UNKNOWN_KEY and route == protocol.RUN_ROUTE
-            if time.monotonic() > deadline or not (lacks_key or status in _PASSING):
-                raise ServiceError(f"{self.url} answered {status}: {_reason(reply)}")
-            time.sleep(random.uniform(0, pause))
-            pause = min(2 * pause, 2)
-            if lacks_key:
-                self._upload_key()
-
-    def _exchange(
-        self, method: str, route: str, body: StoredFile | None = None, may_repeat: bool = True
-    ) -> tuple[int, memoryview]:
-        content: dict[str, Any] = {}
-        if body:
-            headers = {"Content-Length": str(body.nbytes), "Content-Type": protocol.MEDIA_TYPE}
-            content = {"content": body.packets(), "headers": headers}
-        try:
-            with self._http.stream(method, route, **content) as reply, closing(disk.Spool()) as got:
-                for piece in reply.iter_raw():
-                    got.write(piece)
-                    if got.size > _LONGEST_ERROR_BYTES and not reply.is_success:
-                        break
-                    if got.size > _LARGEST_REPLY_BYTES:
-                        raise ServiceError(f"the reply of {self.url} is over the limit of 8 GiB")
-                return reply.status_code, got.view()
-        except httpx.HTTPError as error:
-            dropped = isinstance(error, _DROPPED)
-            if dropped and may_repeat:  # The server may just have closed an idle connection.
-                return self._exchange(method, route, body, may_repeat=False)
-            raise ServiceError(
-                f"no answer from {self.url}: {error or type(error).__name__}; check the address, "
-                "and that `hecompile serve` runs there"
-            ) from error
-
-
-def _one_ahead(chunks: Iterator[Request]) -> Iterator[Request]:
-    """A lazy request's next chunk is encrypted while the server works on this one."""
-    following = partial(copy_context().run, next, chunks, None)
+def _one_ahead(items: Iterator[T], total: int) -> Iterator[T]:
+    """The next chunk is encrypted while the server works on this one."""
+    if total == 1:
+        yield from items
+        return
+    following = partial(copy_context().run, lambda: list(islice(items, 1)))
     with ThreadPoolExecutor(1, "hecompile") as pool:
         coming = pool.submit(following)
-        while chunk := coming.result():
+        while ready := coming.result():
             coming = pool.submit(following)
-            yield chunk
+            yield from ready
 
 
 def query(url: str, rows: Rows, keys: Client | PathLike | None = None, **options: Any) -> Outputs:
     """Encrypt `rows`, have the server at `url` run them, and decrypt. See `Connection`."""
     with Connection(url, keys, **options) as connection:
         return connection.predict(rows)
-
-
-def _session(
-    url: str, token: str | None, ca_certificate: PathLike | None, allow_http: bool, timeout: float
-) -> httpx.Client:
-    try:
-        address = httpx.URL(url)
-    except httpx.InvalidURL as error:
-        raise OptionError(f"{url!r} is not a URL: {error}") from error
-    if address.scheme not in ("http", "https") or not address.host:
-        raise OptionError(f"{url!r} is not a URL like http://127.0.0.1:8000")
-    is_local, authorization = protocol.is_loopback(address.host), protocol.authorization(token)
-    if authorization and address.scheme == "http" and not (is_local or allow_http):
-        raise OptionError(
-            f"the token would cross the network to {address.host} unencrypted; use https, or pass "
-            "--allow-http on a network that you trust"
-        )
-    # Loading the system's authorities is slow, and a context with none trusts nobody.
-    trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if address.scheme == "https":
-        with disk.explaining(f"load the certificate {ca_certificate}"):
-            trust = ssl.create_default_context(cafile=ca_certificate)
-    headers = {"Accept-Encoding": "identity"}
-    return httpx.Client(
-        base_url=address,
-        headers={**headers, "Authorization": authorization} if authorization else headers,
-        verify=trust,
-        timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
-        trust_env=not is_local,
-    )
-
-
-def _client(program: ClientProgram, keys: Client | PathLike | None) -> Client:
-    if isinstance(keys, Client):
-        keys.secret_key.require_program(program)
-        return keys
-    if keys is None:
-        return Client(program)
-    if Path(keys).is_file():
-        raise FileError(f"{keys} is a file; name the folder that holds {SECRET_KEY}")
-    if not Path(keys, SECRET_KEY).exists():
-        client = Client(program)
-        client.save_keys(keys)
-        return client
-    return Client.with_keys(program, keys)
-
-
-def _reason(reply: memoryview) -> str:
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
-        return str(json.loads(bytes(reply))["error"])
-    return "it does not look like a hecompile server; check the address"

@@ -1,14 +1,14 @@
 """What a server tells Prometheus."""
 
-from collections.abc import Callable
-
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 150, 600)
 
 
 class Metrics:
-    def __init__(self, keys: Callable[[], float], backlog: Callable[[], float]) -> None:
+    """One server's counters, in a registry of their own."""
+
+    def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.responses = Counter(
@@ -23,7 +23,8 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
-        Gauge("hecompile_keys", "Keys held", registry=registry).set_function(keys)
-        Gauge(
+        self.keys = Gauge("hecompile_keys", "Keys held", registry=registry)
+        self.versions = Gauge("hecompile_versions", "Versions held", registry=registry)
+        self.backlog = Gauge(
             "hecompile_backlog", "Requests arriving, waiting or running", registry=registry
-        ).set_function(backlog)
+        )

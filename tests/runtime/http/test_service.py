@@ -5,9 +5,11 @@ import ipaddress
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import numpy as np
@@ -15,35 +17,13 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from prometheus_client.parser import text_string_to_metric_families
 
 import hecompile
 from hecompile import Connection, OptionError, Service, ServiceError, cli
+from hecompile.runtime.formats import container, records
 from tests.support import deployed
 from tests.support.deployed import COMMAND, assert_right, rows
-
-
-@pytest.fixture(autouse=True)
-def plain_environment(monkeypatch):
-    monkeypatch.delenv("HECOMPILE_TOKEN", raising=False)
-    monkeypatch.setenv("no_proxy", "*")
-
-
-def serving(**settings):
-    return Service(deployed.program(), port=0, **settings)
-
-
-def metric(service, name):
-    families = text_string_to_metric_families(httpx.get(f"{service.url}/metrics").text)
-    return sum(s.value for f in families for s in f.samples if s.name == f"hecompile_{name}")
-
-
-def until(condition):
-    for _ in range(2000):
-        if condition():
-            return
-        time.sleep(0.01)
-    pytest.fail("the server never got there")
+from tests.support.http import get, metric, post, serving, until
 
 
 def half_a_request(service, length=1000):
@@ -61,7 +41,7 @@ def test_a_key_is_uploaded_once_and_kept_in_its_folder(tmp_path):
             assert_right(hecompile.query(service.url, x, tmp_path / "keys"), x)
         assert metric(service, "key_uploads_total") == 1
         assert metric(service, "rows_total") == 2 * len(x)
-        handed_out = httpx.get(f"{service.url}/v1/client.hec").content
+        handed_out = get(f"{service.url}/v1/client.hec").content
     assert handed_out == deployed.program().server_program.client_program.to_bytes()
 
 
@@ -90,9 +70,9 @@ def test_overload_gets_503_and_a_client_that_hangs_up_harms_nobody(caplog):
     with serving(max_queue=1) as service:
         with half_a_request(service), half_a_request(service):
             until(lambda: metric(service, "backlog") == 2)
-            refused = httpx.post(f"{service.url}/v1/run", content=b"x")
+            refused = post(f"{service.url}/v1/run", content=b"x")
             assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
-            assert httpx.get(f"{service.url}/health").json() == {"status": "ok"}
+            assert get(f"{service.url}/health").json() == {"status": "ok"}
             with pytest.raises(ServiceError, match="busy"):
                 hecompile.query(service.url, rows(1), timeout=1)
         assert_right(hecompile.query(service.url, rows(1)), rows(1))
@@ -110,7 +90,7 @@ def test_a_body_over_the_limit_is_refused():
         with half_a_request(service, 10**12) as link:
             assert link.recv(100).startswith(b"HTTP/1.1 413")
         undeclared = iter([bytes(6000)] * 2)
-        assert httpx.post(f"{service.url}/v1/run", content=undeclared).status_code == 413
+        assert post(f"{service.url}/v1/run", content=undeclared).status_code == 413
         with pytest.raises(ServiceError, match="--max-body"):
             hecompile.query(service.url, rows(1))
 
@@ -136,6 +116,81 @@ def test_wrong_bodies_get_a_reason():
     assert_right(client.decrypt(answer), rows(1))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"kind": "\ud800"},
+        {"program": "\ud800"},
+        {"key": "../\x00"},
+        {"inputs": ["\ud800"]},
+        {"inputs": []},
+        {"\ud800": 1},
+        {"rows": 2**52, "rows_per_chunk": 2**52},
+        {"rows": 2**52},
+        {"rows": 2**70},
+        {"rows": 0},
+        {"rows": True},
+        {"notes": 2**15},
+        {"version": [1]},
+    ],
+    ids=ascii,
+)
+def test_a_header_with_absurd_counts_or_bad_text_gets_400(change, ready):
+    service, request = ready
+    header, before = records.store(request.header).meta | change, metric(service, "rows_total")
+    body = b"".join(container.encode(header, request.blocks))
+    reply = post(f"{service.url}/v1/run", content=body)
+    assert reply.status_code == 400 and reply.json()["error"]
+    assert metric(service, "rows_total") == before
+
+
+@pytest.fixture(scope="module")
+def ready():
+    """A server that holds the key of a request, and the request."""
+    with serving() as service, Connection(service.url) as connection:
+        connection.predict(rows(1))
+        yield service, connection.client.encrypt(rows(1))
+
+
+def test_a_connection_that_sends_no_whole_request_is_closed():
+    health = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    with serving(idle_seconds=1) as service, ExitStack() as stack:
+        address = ("127.0.0.1", httpx.URL(service.url).port)
+        links = [stack.enter_context(socket.create_connection(address, 20)) for _ in range(3)]
+        links[1].sendall(health[:20])
+        links[2].sendall(health)
+        assert links[2].recv(12) == b"HTTP/1.1 200"
+        links[2].sendall(health[:20])
+        for link in links:
+            while link.recv(1000):
+                pass
+        until(lambda: not service._server.server_state.connections)
+
+
+def test_a_slow_run_names_the_timeout_and_outlasts_the_idle_limit(monkeypatch):
+    run = hecompile.Server.run_lazily
+    with serving(idle_seconds=1) as service, Connection(service.url) as patient:
+        patient.predict(rows(1))
+        monkeypatch.setattr(hecompile.Server, "run_lazily", lambda *a: time.sleep(1.2) or run(*a))
+        assert_right(patient.predict(rows(1)), rows(1))
+        assert metric(service, "rows_total") == 2
+        with pytest.raises(ServiceError, match=r"was reached.* 0.5 s.*--timeout"):
+            hecompile.query(service.url, rows(1), patient.client, timeout=0.5)
+
+
+@pytest.mark.parametrize("scheme", ["socks5", "socks4", "socks"])
+def test_a_socks_proxy_that_cannot_be_used_is_explained(scheme, ready, monkeypatch):
+    url = ready[0].url
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.delenv("no_proxy")
+    monkeypatch.setenv("all_proxy", url.replace("http://", f"{scheme}://me:sesame@"))
+    Connection(url).close()  # Loopback needs no proxy.
+    monkeypatch.setattr("hecompile.runtime.http.protocol.is_loopback", lambda host: False)
+    with pytest.raises(ServiceError, match="ALL_PROXY") as raised:
+        Connection(url)
+    assert "sesame" not in str(raised.value)
+
+
 def test_nothing_is_decrypted_until_everything_is_sent(monkeypatch):
     x = deployed.chunks_of_rows(3)
     with serving() as service, Connection(service.url) as connection:
@@ -149,8 +204,8 @@ def test_a_token_is_needed_beyond_loopback_and_is_checked():
     with pytest.raises(OptionError, match="needs a token"):
         serving(host="0.0.0.0")
     with serving(token="sesame") as service:
-        assert httpx.get(f"{service.url}/health").status_code == 200
-        assert httpx.get(f"{service.url}/metrics").status_code == 401
+        assert get(f"{service.url}/health").status_code == 200
+        assert get(f"{service.url}/metrics").status_code == 401
         for token in (None, "sesame!"):
             with pytest.raises(ServiceError, match="401"):
                 Connection(service.url, token=token)
@@ -167,7 +222,7 @@ def test_a_token_is_not_sent_to_another_machine_in_the_clear(monkeypatch):
 
 def test_without_a_token_only_loopback_names_are_answered():
     with serving() as service:
-        reply = httpx.get(f"{service.url}/v1/client.hec", headers={"Host": "page.invalid"})
+        reply = get(f"{service.url}/v1/client.hec", headers={"Host": "page.invalid"})
         assert reply.status_code == 403
 
 

@@ -2,6 +2,6 @@
 
 from hecompile.runtime.formats.migrations import Upgrades, adding
 
-_AS_DECRYPTED = {"is": "Decoding", "codings": {}, "alarms": [], "values_per_key": None}
+_AS_DECRYPTED: object = {"is": "Decoding", "codings": {}, "alarms": [], "values_per_key": None}
 
 UPGRADES: Upgrades = {2: {"Contract": adding(decoding=_AS_DECRYPTED)}}
