@@ -27,7 +27,7 @@ def deliver(
     sources: Iterable[Path],
     as_json: bool,
 ) -> None:
-    """Write or print what `compute` returns; only then fail if some rows diverged."""
+    """Write or print what `compute` returns; only then fail if some rows have no answer."""
     if output:
         writers.writer(output, interface)
         check_destination(output, sources)
@@ -40,7 +40,8 @@ def deliver(
     if as_json:
         content = {"output": str(output)} if output else {"outputs": writers.as_json(results)}
         diverged = np.flatnonzero(results.diverged).tolist()
-        print(json.dumps({"rows": rows, "diverged_rows": diverged, "seconds": seconds, **content}))
+        facts = {"rows": rows, "diverged_rows": diverged, "seconds": seconds}
+        print(json.dumps({**facts, "version": results.version, **content}))
     elif not output:
         _print(results)
     elif not results.diverged.any():
@@ -49,16 +50,20 @@ def deliver(
 
 
 def _print(results: Results) -> None:
-    """A table for a person, with each row's largest score in bold; CSV for a pipe."""
+    """A table for a person, with each row's largest score in bold. A pipe gets a CSV file."""
+    if not sys.stdout.isatty():
+        writers.write_csv_file(sys.stdout.buffer, results)
+        return
+    encoding = sys.stdout.encoding
     lines = (
-        [printable(cell) if isinstance(cell, str) else cell for cell in line]
+        [_shown(cell, encoding) if isinstance(cell, str) else cell for cell in line]
         for line in writers.table(results)
     )
     header = next(lines)
     fits = (
         len(results.diverged) <= _MOST_ROWS_IN_A_TABLE and len(header) <= _MOST_COLUMNS_IN_A_TABLE
     )
-    if not (fits and sys.stdout.isatty()):
+    if not fits:
         writers.write_csv(sys.stdout, chain([header], lines))
         return
 
@@ -82,3 +87,8 @@ def _print(results: Results) -> None:
         )
         table.add_row(str(row), *cells)
     Console(width=10_000).print(table)  # A line may wrap, but no number may be cut.
+
+
+def _shown(text: str, encoding: str) -> str:
+    """With control characters, and those that the terminal lacks, spelled out."""
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)

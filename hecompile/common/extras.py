@@ -19,6 +19,11 @@ def needing(extra: str) -> Iterator[None]:
             f"this needs the package {error.name!r}, from hecompile's extra {extra!r}; install it "
             f"with: {install_command(extra)}"
         ) from error
+    except ImportError as error:
+        raise ResourceError(
+            f"a package of hecompile's extra {extra!r} cannot be imported ({error}); install the "
+            f"versions that fit with: {install_command(extra)}"
+        ) from error
 
 
 def install_command(extra: str) -> str:

@@ -1,8 +1,7 @@
 """Reading the calibration rows that the user gives."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 from os import PathLike
 
 import numpy as np
@@ -10,9 +9,10 @@ import numpy as np
 from hecompile.common.arrays import Arrays
 from hecompile.errors import InputError
 from hecompile.frontend import Imported
-from hecompile.runtime.interface.columns import frame_header
+from hecompile.runtime.interface.columns import with_names
+from hecompile.runtime.interface.frames import Frame
 from hecompile.runtime.interface.rows import Range, Rows, arrange, check, count
-from hecompile.runtime.interface.steps import Interface
+from hecompile.runtime.interface.steps import Interface, ModelInput
 from hecompile.runtime.io import readers
 
 Calibration = Rows | str | PathLike[str]
@@ -34,17 +34,24 @@ def row_shapes(calibration: Calibration | None) -> dict[str, tuple[int, ...]]:
 def with_column_names(interface: Interface, calibration: Calibration | None) -> Interface:
     """ONNX does not name an input's columns, so later tables are matched to the calibration's."""
     inputs = interface.inputs
+    headings: dict[str, list[str]] = {}
     if isinstance(calibration, str | PathLike):
-        names = readers.header(calibration, inputs)
+        headings = readers.headings(calibration, inputs)
+    elif isinstance(calibration, Mapping):
+        for spec in (spec for spec in inputs if spec.size > 1):
+            headings |= _frame_headings(calibration.get(spec.name), [spec])
+    elif isinstance(name := getattr(calibration, "name", None), str) and np.ndim(calibration) == 1:  # type: ignore[arg-type]
+        headings = {inputs[0].name: [name]}  # One column of a pandas frame.
     else:
-        frames = calibration if isinstance(calibration, Mapping) else {inputs[0].name: calibration}
-        names = [name for spec in inputs for name in frame_header(frames.get(spec.name))]
-    sizes = [spec.size for spec in inputs]
-    if max(sizes) == 1 or not sum(sizes) == len(names) == len(set(filter(None, names))):
-        return interface
-    remaining = iter(names)
-    named = (replace(spec, columns=tuple(islice(remaining, spec.size))) for spec in inputs)
-    return replace(interface, inputs=tuple(named))
+        headings = _frame_headings(calibration, inputs)
+    return replace(interface, inputs=with_names(inputs, headings))
+
+
+def _frame_headings(rows: object, inputs: Sequence[ModelInput]) -> dict[str, list[str]]:
+    if not (frame := Frame.of(rows, sum(spec.size for spec in inputs))):
+        return {}
+    places = frame.places(inputs)
+    return {name: [frame.header[at] for at in columns] for name, columns in places.items()}
 
 
 def read_calibration(calibration: Calibration, imported: Imported) -> Arrays:

@@ -1,22 +1,31 @@
 """Rows for a model that comes without calibration data."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 from scipy import ndimage
 
 from hecompile.common.arrays import Floats
 from hecompile.compiler.input_ranges import DEFAULT_RANGE, is_only_compared
+from hecompile.compiler.text_ranges import LEAST_COUNT_LIMIT
+from hecompile.runtime.interface.documents import TokenCounts, Tokenize
 from hecompile.runtime.interface.grid import Compare
-from hecompile.runtime.interface.head import OneHot
+from hecompile.runtime.interface.head import Category, OneHot
 from hecompile.runtime.interface.rows import Range
 from hecompile.runtime.interface.steps import Interface, ModelInput
 
 _GRID_OVERHANG = 0.1
+_UNKNOWN_WORD = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_DOCUMENT = 200
 
 
 def made_up_rows(
     interface: Interface, spec: ModelInput, accepted: Range, count: int, rng: np.random.Generator
-) -> Floats:
+) -> NDArray[Any]:
     """Rows of many kinds, since real ones may be of any: `[count, *spec.shape]`."""
+    if spec.is_text:
+        return _texts(interface, spec, count, rng).reshape(count, *spec.shape)
     low, high = (np.broadcast_to(bound, spec.size) for bound in (accepted.low, accepted.high))
     if spec.tokens or spec.dtype == "bool":
         rows = np.floor(rng.uniform(low, high + 1, (count, spec.size)))
@@ -34,6 +43,38 @@ def made_up_rows(
             rows[:, step.columns] = rng.choice(step.values, (count, len(step.columns)))
     rows = rows if np.dtype(spec.dtype).kind == "f" else np.rint(rows)
     return np.reshape(rows, (count, *spec.shape))
+
+
+def _texts(
+    interface: Interface, spec: ModelInput, count: int, rng: np.random.Generator
+) -> NDArray[Any]:
+    """Categories that the model has a value for, and documents of its own grams."""
+    rows = np.full((count, spec.size), "", object)
+    steps = [step for step in interface.head if step.source == spec.name]
+    for step in steps:
+        if isinstance(step, TokenCounts) and step.grams:
+            for column in step.columns:
+                rows[:, column] = [_document(step, rng) for _ in range(count)]
+    for column in range(spec.size):
+        if words := spec.vocabulary(column).words:
+            candidates = np.array([*words, _UNKNOWN_WORD], object)[:, None].repeat(spec.size, 1)
+            for step in steps:
+                if isinstance(step, Category) and column in step.columns:
+                    candidates = candidates[~step.lacks_answer(candidates).any(axis=1)]
+            rows[:, column] = rng.choice(candidates[:, 0], count)
+    return rows
+
+
+def _document(step: TokenCounts, rng: np.random.Generator) -> str:
+    is_split = any(isinstance(stage, Tokenize) for stage in step.stages)
+    length = int(_LONGEST_DOCUMENT ** rng.random()) - 1 if is_split else 1
+    grams = (step.grams[at] for at in rng.integers(len(step.grams), size=length))
+    tokens = [token for gram in grams for token in gram]
+    if not is_split:
+        return tokens[0]
+    while max(step.counts([" ".join(tokens)]).values(), default=0) > LEAST_COUNT_LIMIT:
+        del tokens[len(tokens) // 2 :]
+    return " ".join(tokens)
 
 
 def _varied(

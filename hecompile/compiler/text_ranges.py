@@ -7,7 +7,7 @@ from hecompile.runtime.interface.documents import TokenCounts
 from hecompile.runtime.interface.rows import Range
 from hecompile.runtime.interface.steps import Interface, ModelInput
 
-_LEAST_LIMIT = 32
+LEAST_COUNT_LIMIT = 32
 _MARGIN = 4
 
 
@@ -22,5 +22,5 @@ def text_range(interface: Interface, spec: ModelInput, calibration: Arrays | Non
         return Range(np.zeros(1), np.ones(1))
     rows = calibration[spec.name].reshape(-1, spec.size) if calibration else ()
     counts = (n for s in steps for row in rows for n in s.counts(list(row[s.columns])).values())
-    limit = max(_LEAST_LIMIT, _MARGIN * max(counts, default=0))
+    limit = max(LEAST_COUNT_LIMIT, _MARGIN * max(counts, default=0))
     return Range(np.zeros(1), np.array([2.0 ** (limit - 1).bit_length()]))

@@ -26,7 +26,7 @@ def compiled(calibration, folder):
 
 def answer(program, text, folder):
     (folder / "rows.csv").write_text(text)
-    return program.predict(read_rows(folder / "rows.csv", program.interface.inputs)).item()
+    return program.simulate(read_rows(folder / "rows.csv", program.interface.inputs)).item()
 
 
 @pytest.fixture(scope="module", params=["table", "frame"])
@@ -42,8 +42,7 @@ def program(request, tmp_path_factory):
         "bmi,age,blood sugar\n3,1,2",
         "Visits\n\npatient;BMI;Blood_Sugar;AGE;label\nAda;3;2;1;0",
         "bmi,age,blood sugar\nkg/m2,years,mmol\n3,1,2",
-        "years,blood sugar,bmi\n1,2,3",
-        "a,b,c\n1,2,3",
+        "0,1,2\n1.0,2,3",
         "1,2,3",
     ],
 )
@@ -54,17 +53,30 @@ def test_tables(program, text, tmp_path):
 def test_data_frames(program):
     frame = pd.DataFrame({"id": ["Ada"], "bmi": [3], "blood sugar": [2], "Age": [1]})
     assert program.predict(frame).item() == pytest.approx(321, abs=0.5)
+    assert program.predict(frame.iloc[0]).item() == pytest.approx(321, abs=0.5)
     with pytest.raises(hecompile.InputError, match="'age'"):
         program.predict(frame.drop(columns="Age"))
 
 
 @pytest.mark.parametrize(
     "text",
-    ["bmi,blood sugar,years\n3,2,1", "age,age,blood sugar,bmi\n0,1,2,3", "bmi,blood sugar\n3,2"],
+    [
+        "years,blood sugar,bmi\n1,2,3",
+        "bmi,blood sugar,years\n3,2,1",
+        "age,age,blood sugar,bmi\n0,1,2,3",
+        "bmi,blood sugar\n3,2",
+    ],
 )
 def test_a_column_in_doubt_is_named(program, text, tmp_path):
     with pytest.raises(hecompile.InputError, match=r"\['age'\] are missing or repeated"):
         answer(program, text, tmp_path)
+
+
+def test_other_names_are_never_taken_by_position(program, tmp_path):
+    with pytest.raises(hecompile.InputError, match=r"missing or repeated among \['a', 'b', 'c'\]"):
+        answer(program, "a,b,c\n1,2,3", tmp_path)
+    with pytest.raises(hecompile.InputError, match="missing or repeated"):
+        program.predict(CALIBRATION.add_suffix(" (new)"))
 
 
 @pytest.mark.parametrize("names", [[0, 1, 2], ["a", "a", "b"]])

@@ -10,7 +10,7 @@ from hecompile.frontend.builder.counts import Counts
 from hecompile.frontend.builder.elements import elements_of, rows_of
 from hecompile.frontend.builder.limits import MixesRows, Unsupported, check_size
 from hecompile.frontend.builder.text import Cells
-from hecompile.frontend.operators.registry import Call, attribute_value, numbers, operator
+from hecompile.frontend.operators.registry import Call, attribute_value, operator
 from hecompile.runtime.interface.documents import Normalize, TokenCounts, Tokenize
 
 _ON_CLIENT = "Run by the client, on a text input"
@@ -99,7 +99,11 @@ def count_tokens(call: Call) -> list[Any]:
         call.get("max_skip_count"),
         "binary" if mode == "IDF" else "count",
     )
-    weights = np.ones(size) if mode == "TF" else numbers(call.get("weights", np.ones(size)))[:size]
+    weights = np.ones(size)
+    if mode != "TF" and (given := call.get("weights")):
+        weights[indexes] = given
+        if (weights[indexes] != given).any():
+            raise Unsupported("weighs two grams of one output differently")
     return [Counts(call.circuit, np.dtype(np.float32), step, rows[..., 0], weights)]
 
 

@@ -105,6 +105,13 @@ class Category:
         found = map(self.vocabulary.places.get, words.flat, repeat(-1))
         return np.fromiter(found, np.int64, words.size).reshape(words.shape)
 
+    def lacks_answer(self, rows: NDArray[Any]) -> NDArray[np.bool_]:
+        """For each of the `columns`, whether the model fails on its word, or gives NaN."""
+        places = [*map(self.vocabulary.places.get, self.unanswered), *[-1] * self.strict]
+        if not places:
+            return np.zeros((len(rows), len(self.columns)), bool)
+        return np.isin(self.places(rows), np.array(places))
+
     def encode(self, rows: NDArray[Any]) -> Floats:
         return flat_flags(self.places(rows)[..., None] == np.arange(self.width))
 

@@ -1,8 +1,9 @@
 """Rows of a model's inputs: giving them their shape, and checking them before any work."""
 
 import mmap
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from hecompile.common import disk
 from hecompile.common.arrays import Arrays, Floats
 from hecompile.errors import InputError
-from hecompile.runtime.interface.columns import find_columns, frame_header
+from hecompile.runtime.interface.cells import Arranged, as_array, placeholder, typed
+from hecompile.runtime.interface.frames import Frame
 from hecompile.runtime.interface.head import HeadStep
 from hecompile.runtime.interface.rules import rules_for
 from hecompile.runtime.interface.steps import Interface, ModelInput
@@ -31,41 +33,46 @@ class Range:
     high: Floats
 
 
-def arrange(
-    rows: Rows, inputs: Sequence[ModelInput], partial: bool = False
-) -> dict[str, NDArray[Any]]:
-    """Each input as `[rows, *shape]`, uncopied. With `partial`, some inputs may be absent."""
+def arrange(rows: Rows, inputs: Sequence[ModelInput], partial: bool = False) -> Arranged:
+    """Each input as `[rows, *shape]`, numbers uncopied. With `partial`, some may be absent."""
+    given = _by_input(rows, inputs, partial)
     names = [spec.name for spec in inputs]
-    if len(inputs) > 1 and hasattr(rows, "columns"):  # A data frame, with a column for each input.
-        frame: Any = rows
-        rows = {name: frame[name] for name in names if name in frame.columns}
-    if not isinstance(rows, Mapping):
-        if len(inputs) > 1:
-            raise InputError(
-                f"the model has several inputs, {names}; give the rows of each by name"
-            )
-        rows = {names[0]: rows}
-    if not rows or set(rows) - set(names) or (len(rows) < len(names) and not partial):
-        raise InputError(f"the rows are named {list(rows)}, but the model's inputs are {names}")
-    arranged = {spec.name: _shaped(rows[spec.name], spec) for spec in inputs if spec.name in rows}
+    needed = [spec.name for spec in inputs if spec.is_used and not partial]
+    if not given or set(given) - set(names) or set(needed) - set(given):
+        raise InputError(f"the rows are named {list(given)}, but the model's inputs are {names}")
+    arranged = Arranged(unreadable=getattr(rows, "unreadable", None) if given is rows else None)
+    for spec in (spec for spec in inputs if spec.name in given):
+        arranged[spec.name], unreadable = typed(_shaped(given[spec.name], spec), spec)
+        if unreadable:
+            arranged.unreadable[spec.name] = unreadable
     counts = {name: len(array) for name, array in arranged.items()}
     if len(set(counts.values())) > 1:
         raise InputError(f"every input needs the same number of rows, but they have {counts}")
+    for spec in (spec for spec in inputs if not spec.is_used):
+        if arranged.unreadable.pop(spec.name, None) or not (partial or spec.name in arranged):
+            arranged[spec.name] = placeholder(spec, count(arranged), 0.0)
     return arranged
 
 
-def _shaped(rows: ArrayLike, spec: ModelInput) -> NDArray[Any]:
-    if places := find_columns(frame_header(rows), spec.columns):
-        frame: Any = rows
-        rows = frame[[frame.columns[place] for place in places]]
-    try:
-        array = np.asarray(rows)
-        if array.dtype == object:
-            array = array.astype(np.float64)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"input {spec.name!r} is not an array of numbers: {error}") from error
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"input {spec.name!r} holds {array.dtype.name}; give it real numbers")
+def _by_input(rows: Rows, inputs: Sequence[ModelInput], partial: bool) -> Mapping[str, Any]:
+    if isinstance(rows, Mapping):
+        return rows
+    if frame := Frame.of(rows, sum(spec.size for spec in inputs)):
+        places = frame.places(inputs, partial)
+        return {s.name: frame.values(places[s.name]) for s in inputs if s.name in places}
+    if len(inputs) > 1:
+        raise InputError(
+            f"the model has several inputs, {[spec.name for spec in inputs]}; give the rows of "
+            "each by name, or a data frame"
+        )
+    return {inputs[0].name: rows}
+
+
+def _shaped(rows: Any, spec: ModelInput) -> NDArray[Any]:
+    if frame := Frame.of(rows, spec.size):
+        is_plain = len(frame.header) == spec.size == 1  # The caller has named the input.
+        rows = frame.values([0] if is_plain else frame.places([spec])[spec.name])
+    array = as_array(rows, spec)
     if not array.size:
         raise InputError(f"input {spec.name!r} holds no rows")
     # Axes of length one say nothing, but any other reshape could scramble channels unnoticed.
@@ -87,9 +94,12 @@ def count(rows: Arrays) -> int:
     return len(next(iter(rows.values())))
 
 
-def slabs(rows: Arrays, multiple: int = 1) -> Iterator[Arrays]:
-    """A few megabytes of rows at a time. A mapped file is let go of as it is read."""
-    width = sum(array[:1].size for array in rows.values())
+def slabs(rows: Arrays, multiple: int = 1, width: int = 0) -> Iterator[Arrays]:
+    """A few megabytes of rows at a time. A mapped file is let go of as it is read.
+
+    `width` is the number of values that the caller makes of each row, if that is more.
+    """
+    width = max(width, sum(array[:1].size for array in rows.values()))
     step = multiple * max(1, _SLAB_ELEMENTS // (width * multiple))
     for start in range(0, count(rows), step):
         yield {name: array[start : start + step] for name, array in rows.items()}
@@ -109,6 +119,8 @@ class Screened:
     """For each row, whether the program could answer it wrongly."""
     message: str
     """A line for each cause, which names its rows. Empty if no row is bad."""
+    encoded_size: int = 0
+    """How many values the client makes of a row, which a slab leaves room for."""
 
     def slabs(self, multiple: int = 1) -> Iterator[Arrays]:
         """As `slabs`, with a good row in place of each bad one, whose answer is to be dropped.
@@ -117,7 +129,7 @@ class Screened:
         no chunk at a risk that the chunk did not run already.
         """
         first_good, start = int(self.bad.argmin()), 0
-        for slab in slabs(self.rows, multiple):
+        for slab in slabs(self.rows, multiple, self.encoded_size):
             bad = self.bad[start : start + count(slab)]
             if bad.any():
                 sources = np.arange(start, start + len(bad))
@@ -135,7 +147,7 @@ def screen(rows: Arrays, interface: Interface, ranges: Mapping[str, Range]) -> S
     screened = _screened(rows, interface.inputs, interface.head, ranges)
     if 2 * screened.bad.sum() > len(screened.bad):
         raise InputError(screened.message)
-    return screened
+    return replace(screened, encoded_size=interface.encoded_size)
 
 
 def check(
@@ -155,27 +167,42 @@ def _screened(
     head: Sequence[HeadStep],
     ranges: Mapping[str, Range],
 ) -> Screened:
-    bad, lines = np.zeros(count(rows), bool), []
-    for spec in inputs:
-        if spec.name not in rows:
-            continue
-        accepted = ranges[spec.name]
-        steps = [step for step in head if step.source == spec.name]
-        rules, array = rules_for(spec, steps, (accepted.low, accepted.high)), rows[spec.name]
-        broken, start = np.zeros((len(rules), len(array)), bool), 0
-        for slab in slabs({spec.name: array}):
+    given = [spec for spec in inputs if spec.name in rows]
+    steps = defaultdict(list)
+    for step in head:
+        steps[step.source].append(step)
+    broken = {
+        spec.name: {
+            rule: np.zeros(count(rows), bool)
+            for rule in rules_for(
+                spec, steps[spec.name], (ranges[spec.name].low, ranges[spec.name].high)
+            )
+        }
+        for spec in given
+    }
+    start = 0
+    for slab in slabs(rows):
+        here = slice(start, start := start + count(slab))
+        for spec in given:
             flat = slab[spec.name].reshape(-1, spec.size)
-            here = slice(start, start := start + len(flat))
-            for flags, rule in zip(broken, rules, strict=True):
+            for rule, flags in broken[spec.name].items():
                 flags[here] = rule.broken_by(flat)
-        named = np.zeros(len(array), bool)
-        for flags, rule in zip(broken, rules, strict=True):
+
+    bad, lines = np.zeros(count(rows), bool), []
+    for spec in given:
+        named = np.zeros_like(bad)
+        if isinstance(rows, Arranged) and (unreadable := rows.unreadable.get(spec.name)):
+            named[unreadable.rows] = True
+            lines.append(f"cannot read {name_rows(named)}: {unreadable.cause}")
+        for rule, flags in broken[spec.name].items():
             if (fresh := flags & ~named).any():
                 row = int(fresh.argmax())
-                lines.append(rule.explain(name_rows(fresh), row, array[row].reshape(spec.size)))
+                lines.append(
+                    rule.explain(name_rows(fresh), row, rows[spec.name][row : row + 1].ravel())
+                )
                 named |= fresh
         bad |= named
-    return Screened(rows, bad, "\n".join(lines))
+    return Screened(rows, bad, "\n".join(dict.fromkeys(lines)))
 
 
 def name_rows(flags: NDArray[np.bool_]) -> str:

@@ -8,10 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hecompile.common.arrays import Bounds, Floats
-from hecompile.runtime.interface.head import Copy, HeadStep, OneHot
+from hecompile.runtime.interface.documents import TokenCounts
+from hecompile.runtime.interface.head import Category, Copy, HeadStep, OneHot
 from hecompile.runtime.interface.steps import ModelInput
 
 Flags = NDArray[np.bool_]
+
+_MOST_WORDS_SHOWN = 8
 
 
 class Rule(Protocol):
@@ -24,6 +27,18 @@ class Rule(Protocol):
 
 def rules_for(spec: ModelInput, steps: Sequence[HeadStep], accepted: Bounds) -> list[Rule]:
     """An input's rules, given the steps that read it. A row is blamed for the first it breaks."""
+    if not spec.is_used:
+        return []
+    if spec.is_text:
+        most = float(accepted[1].max())
+        return [
+            *(_KnownWord(spec, s) for s in steps if isinstance(s, Category)),
+            *(
+                _Rare(spec, s, most)
+                for s in steps
+                if isinstance(s, TokenCounts) and not s.is_bounded
+            ),
+        ]
     required = np.full(spec.size, not spec.missing)
     for step in steps:
         if isinstance(step, Copy) and step.optional:
@@ -33,12 +48,6 @@ def rules_for(spec: ModelInput, steps: Sequence[HeadStep], accepted: Bounds) -> 
         rules.append(_Whole(spec))
     rules += [_Known(spec, step) for step in steps if isinstance(step, OneHot) and step.strict]
     return [*rules, _Within(spec, *accepted)]
-
-
-def _place(spec: ModelInput, element: int) -> str:
-    if spec.columns:
-        return f" in column {spec.columns[element]!r}"
-    return f" at element {element}" if spec.size > 1 else ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +61,7 @@ class _Present:
         return np.asarray((np.isnan(flat) & self.required).any(axis=1))
 
     def explain(self, named_rows: str, first: int, values: NDArray[Any]) -> str:
-        place = _place(self.spec, int((np.isnan(values) & self.required).argmax()))
+        place = self.spec.place(int((np.isnan(values) & self.required).argmax()))
         return (
             f"input {self.spec.name!r} is NaN or empty in {named_rows}: row {first} has no value"
             f"{place}, and the model has no replacement for it; fill in or drop those rows"
@@ -72,7 +81,7 @@ class _Whole:
         at = int((np.floor(values) < values).argmax())
         return (
             f"input {self.spec.name!r} takes whole numbers, but has fractions in {named_rows}: "
-            f"row {first} holds {values[at]}{_place(self.spec, at)}"
+            f"row {first} holds {values[at]}{self.spec.place(at)}"
         )
 
 
@@ -91,8 +100,50 @@ class _Known:
         at, known = int(self.step.columns[self._unknown(values[None]).argmax()]), self.step.values
         return (
             f"input {self.spec.name!r} has an unknown id in {named_rows}: row {first} holds "
-            f"{values[at]:g}{_place(self.spec, at)}, which is none of the model's {len(known)} "
+            f"{values[at]:g}{self.spec.place(at)}, which is none of the model's {len(known)} "
             f"ids from {known.min():g} to {known.max():g}; map unknown tokens to a known id"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _KnownWord:
+    spec: ModelInput
+    step: Category
+
+    def broken_by(self, flat: NDArray[Any]) -> Flags:
+        return np.asarray(self.step.lacks_answer(flat).any(axis=1))
+
+    def explain(self, named_rows: str, first: int, values: NDArray[Any]) -> str:
+        at = int(self.step.columns[self.step.lacks_answer(values[None]).argmax()])
+        word, known = values[at], self.step.vocabulary.words
+        known = tuple(word for word in known if word not in self.step.unanswered)
+        held = "nothing" if word == self.spec.vocabulary(at).gap else f"{word!r:.40}"
+        more = f" and {len(known) - _MOST_WORDS_SHOWN} more" * (len(known) > _MOST_WORDS_SHOWN)
+        return (
+            f"input {self.spec.name!r} has a category for which the model has no value in "
+            f"{named_rows}: row {first} holds {held}{self.spec.place(at)}, and the model knows "
+            f"{', '.join(map(repr, known[:_MOST_WORDS_SHOWN]))}{more}"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _Rare:
+    spec: ModelInput
+    step: TokenCounts
+    most: float
+
+    def _largest_count(self, row: NDArray[Any]) -> int:
+        return max(self.step.counts(list(row[self.step.columns])).values(), default=0)
+
+    def broken_by(self, flat: NDArray[Any]) -> Flags:
+        counts = map(self._largest_count, flat)
+        return np.fromiter(counts, np.int64, len(flat)) > self.most
+
+    def explain(self, named_rows: str, first: int, values: NDArray[Any]) -> str:
+        return (
+            f"input {self.spec.name!r} repeats a word too often in {named_rows}: row {first} has "
+            f"one {self._largest_count(values)} times, and the program allows for {self.most:g}; "
+            "compile again with --calibration that has documents as long"
         )
 
 
@@ -119,7 +170,7 @@ class _Within:
         least, most = (np.broadcast_to(bound, len(values))[at] for bound in (self.low, self.high))
         return (
             f"input {self.spec.name!r} is outside the compiled range in {named_rows}: row {first} "
-            f"holds {values[at]:g}{_place(self.spec, at)}, which may be {least:g} to {most:g}. "
+            f"holds {values[at]:g}{self.spec.place(at)}, which may be {least:g} to {most:g}. "
             "Scale the rows as the training data was scaled (--divide-by can), or compile again "
             "with --calibration or --input-range that covers them"
         )

@@ -44,6 +44,15 @@ class ModelInput:
     def size(self) -> int:
         return prod(self.shape)
 
+    def vocabulary(self, element: int) -> Vocabulary:
+        return self.vocabularies[element] if self.vocabularies else Vocabulary()
+
+    def place(self, element: int) -> str:
+        """Where an element is, as the end of a clause. Nothing if it is the only one."""
+        if self.size == 1:
+            return ""
+        return f" in column {self.columns[element]!r}" if self.columns else f" at element {element}"
+
 
 @dataclass(frozen=True)
 class ModelOutput:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 _GAP_SPELLINGS = frozenset(
     {"", "#N/A", "<NA>", "N/A", "NA", "NULL", "NaN", "None", "n/a", "nan", "null"}
@@ -21,18 +22,16 @@ class Vocabulary:
     def places(self) -> dict[str, int]:
         return {word: place for place, word in enumerate(self.words)}
 
-    def from_text(self, text: str) -> str:
-        """A string that a program passed. It is taken as it is, unless it is empty."""
-        return text or self.gap
-
     def from_cell(self, cell: str) -> str:
         """A cell of a table, in which padding means nothing and `NA` is a missing value."""
-        if not self.words or cell in self.places:
+        if not self.words:
             return cell
+        if cell in self.places:
+            return self.words[self.places[cell]]  # One object serves every row.
         bare = cell.strip()
         return self._unpadded.get(bare, self.gap if bare in _GAP_SPELLINGS else bare)
 
-    def from_number(self, number: float) -> str | None:
+    def from_number(self, number: Any) -> str | None:
         """A code such as 007 that has been parsed as a number. None if no word is a number."""
         if str(number) in self.places or not self.words:
             return str(number)

@@ -1,244 +1,165 @@
-"""Tables of numbers as spreadsheets save them: titles, headers, semicolons, decimal commas."""
+"""Rows from a table of text, as spreadsheets save it. A bad line costs only its own row."""
 
-import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, NamedTuple
 
 import numpy as np
 
-from hecompile.common import disk
-from hecompile.common.arrays import Arrays
 from hecompile.errors import InputError
-from hecompile.runtime.interface.columns import find_columns, folded
+from hecompile.runtime.interface.cells import UNREADABLE, Arranged, Unreadable
+from hecompile.runtime.interface.columns import Places, find_columns, folded, in_order
 from hecompile.runtime.interface.steps import ModelInput
+from hecompile.runtime.io.numerals import MISSING, Numerals, is_error, is_number, is_text
+from hecompile.runtime.io.table_layout import Layout, Line, extent, survey
 
-_OPENING_LINES = 100
-"""The delimiter, any titles and the header are looked for in this many lines."""
-_LONGEST_LINE = 64 << 20
-_MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "?"])
-_TRUTHS = {"true": 1.0, "false": 0.0}
-_SPELLINGS = {
-    mark: re.compile(
-        rf"[+-]?(\d*|[1-9]\d{{0,2}}([{group}' \xa0\u202f]\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?"
-    )
-    for mark, group in [(".", ","), (",", ".")]
-}
-
-
-class _Line(NamedTuple):
-    number: int
-    cells: list[str]
-
-
-def read_table(path: Path, inputs: Sequence[ModelInput], partial: bool) -> Arrays:
-    """Flat rows by input name: from the columns of that name if there are such, else in order."""
-    with _opened(path) as file:
-        delimiter, header, skipped, first = _survey(file, inputs)
-        inputs, columns, extent = _columns(header, first, inputs, partial)
-
-        def body() -> Iterator[_Line]:
-            for line in islice(_lines(file, delimiter), skipped, None):
-                if len(line.cells) < extent or any(map(str.strip, line.cells[extent:])):
-                    raise InputError(
-                        f"line {line.number} has {_extent(line.cells)} columns where {extent} "
-                        "are expected; give every row the same columns, and remove any footer"
-                    )
-                yield _Line(line.number, [line.cells[column] for column in columns])
-
-        mark = _decimal_mark(body(), delimiter)
-        data = disk.spooled(_numbers(line, mark, columns) for line in body())
-    table = np.frombuffer(data).reshape(-1, len(columns))
-    parts = np.split(table, np.cumsum([spec.size for spec in inputs])[:-1], axis=1)
-    return {spec.name: part for spec, part in zip(inputs, parts, strict=True)}
+_BLOCK_CELLS = 1 << 16
 
 
 def table_width(path: Path) -> int:
     """How many values a row has, where no model says so."""
-    with _opened(path) as file:
-        _, header, _, first = _survey(file, ())
-    return sum(map(bool, header)) or _extent(first.cells)
+    layout = survey(path, ())
+    first = next(layout.lines(), None)
+    return sum(map(bool, layout.header)) or (extent(first.cells) if first else 0)
 
 
-def table_header(path: Path, inputs: Sequence[ModelInput]) -> list[str]:
-    """The folded names of the columns that `read_table` takes, if they have any."""
-    with _opened(path) as file:
-        _, header, _, first = _survey(file, inputs)
-    _, columns, _ = _columns(header, first, inputs, partial=False)
-    is_named = any(name and not name.isdigit() for name in header)  # pandas counts 0, 1, ...
-    return [header[column] for column in columns] if is_named else []
+class Table:
+    """A table, and where in it the model's inputs are."""
 
+    def __init__(self, path: Path, inputs: Sequence[ModelInput], partial: bool = False) -> None:
+        layout = survey(path, inputs)
+        self._inputs, self._places = inputs, _places(layout, inputs, partial)
+        held = [spec for spec in inputs if spec.name in self._places]
+        self._numeric = [spec for spec in held if not spec.is_text]
+        self._texts = [spec for spec in held if spec.is_text]
+        self._columns = [place for spec in self._numeric for place in self._places[spec.name]]
+        self._width = extent(layout.header) or sum(spec.size for spec in inputs)
+        self._layout = layout
+        while layout.header and self._are_units(_first(self._layout).cells):
+            self._layout = replace(self._layout, skipped=self._layout.skipped + 1)
+        if not layout.header:
+            self._require_row(_first(layout))
+        self._numerals = Numerals(self._numeric_cells, "," if layout.delimiter == ";" else ".")
 
-def _survey(file: IO[str], inputs: Sequence[ModelInput]) -> tuple[str, list[str], int, _Line]:
-    """The delimiter, the header, how many lines come before the first row, and that row."""
-    delimiter = _delimiter(file, sum(spec.size for spec in inputs))
-    opening = list(islice(_lines(file, delimiter), _OPENING_LINES))
-    names = {name for spec in inputs for name in (folded(spec.name), *spec.columns)}
-    header, skipped = _header(opening, names)
-    return delimiter, header, skipped, opening[skipped]
+    @property
+    def headings(self) -> dict[str, list[str]]:
+        """The headings of each input's columns, if the table has a header."""
+        header = self._layout.header
+        return {
+            name: [header[at] for at in places] for name, places in self._places.items() if header
+        }
 
+    def blocks(self) -> Iterator[Arranged]:
+        """Flat rows by input name, some thousands of cells at a time."""
+        lines = self._layout.lines()
+        while block := list(islice(lines, max(1, _BLOCK_CELLS // self._width))):
+            yield self._read(block)
 
-@contextmanager
-def _opened(path: Path) -> Iterator[IO[str]]:
-    with (
-        disk.explaining(f"read {path}"),
-        open(path, encoding="utf-8-sig", errors="replace", newline="") as file,
-    ):
-        yield file
+    def _fits(self, cells: list[str]) -> bool:
+        width = self._width
+        return len(cells) == width or (len(cells) > width and extent(cells) <= width)
 
+    def _numeric_cells(self) -> Iterator[str]:
+        rows = (line.cells for line in self._layout.lines() if self._fits(line.cells))
+        return (cells[column] for cells in rows for column in self._columns)
 
-def _texts(file: IO[str]) -> Iterator[str]:
-    file.seek(0)
-    while text := file.readline(_LONGEST_LINE):
-        if "\0" in text or len(text) == _LONGEST_LINE:
-            raise InputError("it is not a table in UTF-8 text; save it as 'CSV UTF-8'")
-        yield text
+    def _are_units(self, cells: list[str]) -> bool:
+        """Whether a line under the header has only such things as `kg` and `%` for numbers."""
+        padded = cells + [""] * self._width
+        given = [padded[column].strip() for column in self._columns]
+        filled = [cell for cell in given if cell.lower() not in MISSING]
+        if not filled or any(is_number(cell) or is_error(cell) for cell in filled):
+            return False
+        for spec in self._texts:
+            for element, column in enumerate(self._places[spec.name]):
+                word, known = padded[column].strip(), spec.vocabulary(element)
+                if word and (len(filled) == 1 or known.from_cell(word) in known.places):
+                    return False
+        units = sum(is_text(cell) or not re.search(r"\d", cell) for cell in filled)
+        return self._width > 1 and 2 * units >= len(filled)
 
+    def _require_row(self, line: Line) -> None:
+        cells = [line.cells[column] for column in self._columns if column < len(line.cells)]
+        if (texts := list(filter(is_text, cells))) and 2 * len(texts) >= len(cells):
+            raise InputError(
+                f"line {line.number} has {texts[0]!r:.40} among its numbers, so it may be a header "
+                "or a row; give every column a name that is no number, or mend the row"
+            )
 
-def _lines(file: IO[str], delimiter: str) -> Iterator[_Line]:
-    """The lines that hold anything."""
-    texts = (text.strip() if delimiter == " " or text.isspace() else text for text in _texts(file))
-    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            # A lone "" is how a table of one column spells a missing value.
-            if any(map(str.strip, cells)) or cells == [""]:
-                yield _Line(reader.line_num, cells)
-    except csv.Error as error:
-        raise InputError(f"line {reader.line_num} is not valid CSV: {error}") from error
+    def _read(self, block: Sequence[Line]) -> Arranged:
+        rows = [line.cells for line in block]
+        faults: dict[int, str] = {}
+        for row in [row for row, cells in enumerate(rows) if not self._fits(cells)]:
+            found = len(rows[row]) if len(rows[row]) < self._width else extent(rows[row])
+            faults[row] = (
+                f"line {block[row].number} has {found} columns where {self._width} are expected; "
+                "give every row the same columns, and remove any footer"
+            )
+            rows[row] = [""] * self._width
+        faults |= self._repeated_headers(block)
+        by_input = {spec.name: dict(faults) for spec in (*self._numeric, *self._texts)}
 
+        cells = [row[column] for row in rows for column in self._columns]
+        numbers, places = self._numerals.read(cells) if cells else (np.empty(0), [])
+        numbers = numbers.reshape(len(rows), len(self._columns))
+        numbers[list(faults)] = UNREADABLE
+        owners = [spec.name for spec in self._numeric for _ in range(spec.size)] if places else []
+        for place in places:
+            row, at = divmod(place, len(self._columns))
+            if row not in by_input[owners[at]]:
+                by_input[owners[at]][row] = self._no_number(block[row], self._columns[at])
 
-def _delimiter(file: IO[str], width: int) -> str:
-    opening = list(islice(filter(str.strip, _texts(file)), _OPENING_LINES))
-    numeric = [text for text in opening if re.search(r"(^|[\s,;|\"])[+-]?\.?\d", text)]
-    for delimiter in ";\t|":
-        if 2 * sum(delimiter in text for text in numeric) > len(numeric):
-            return delimiter
-    if width == 1 and opening and "," not in opening[0] and _is_text(opening[0]):
-        return ";"  # Under a single heading, a comma can only be a decimal one.
-    spaced = numeric and "," not in numeric[-1] and len(numeric[-1].split()) == width > 1
-    return " " if spaced else ","
-
-
-def _header(opening: Sequence[_Line], names: set[str]) -> tuple[list[str], int]:
-    """The names of the columns, if any, and how many lines come before the first row.
-
-    A first row with a typing error must not pass for a title, so only lines above the header, or
-    lines with no number at all, are skipped.
-    """
-    header: list[str] = []
-    skipped = 0
-    widest = max((_extent(line.cells) for line in opening[len(opening) // 2 :]), default=0)
-    for position, line in enumerate(opening):
-        filled = [cell for cell in line.cells if cell.strip().lower() not in _MISSING]
-        texts = sum(map(_is_text, filled))
-        # In a single column, only an empty line tells a title and a header from a bad first row.
-        may_be_row = header and widest == 1 and line.number == opening[position - 1].number + 1
-        if filled and texts == len(filled) and not may_be_row:
-            skipped = position + 1
-            if _extent(line.cells) >= widest and names.isdisjoint(header):
-                header = list(map(folded, line.cells))
-        elif not header and _counts_columns(line, opening[position + 1 :]):
-            header, skipped = line.cells, position + 1
-        elif header or not texts:
-            break
-    if skipped >= len(opening):
-        raise InputError("it holds no rows of numbers")
-    return header, skipped
-
-
-def _counts_columns(line: _Line, later: Sequence[_Line]) -> bool:
-    """Whether this is the header 0,1,2,... that pandas writes for unnamed columns."""
-    names = line.cells if line.cells[0] else line.cells[1:]
-    if len(names) < 2 or names != list(map(str, range(len(names)))) or not later:
-        return False
-    if line.cells[0] and len(names) < 64 and all(map(str.isdigit, later[0].cells)):
-        raise InputError(
-            f"line {line.number} counts 0, 1, ..., so it may be a header or a row; delete it if "
-            "it is a header, or put a line of column names above it"
+        ends = np.cumsum([spec.size for spec in self._numeric], dtype=np.int64)
+        read = Arranged(
+            zip((s.name for s in self._numeric), np.split(numbers, ends, 1), strict=False)
         )
-    return True
+        for spec in self._texts:
+            read[spec.name] = texts = np.empty((len(rows), spec.size), object)
+            for element, column in enumerate(self._places[spec.name]):
+                from_cell = spec.vocabulary(element).from_cell
+                texts[:, element] = [from_cell(row[column]) for row in rows]
+        for name, causes in by_input.items():
+            if lost := [causes[row] for row in causes if block[row].is_multiline]:
+                raise InputError(f"{lost[0]}. It runs over several lines: look for a stray quote")
+            if causes:
+                read.unreadable[name] = Unreadable(np.array(sorted(causes)), causes[min(causes)])
+        return read
+
+    def _repeated_headers(self, block: Sequence[Line]) -> dict[int, str]:
+        """Where files were joined. Had one another order of columns, its rows would be misread."""
+        header = list(self._layout.header[: self._width])
+        names = {cell for cell in header if is_text(cell)} if len(header) > 1 else set()
+        faults = {}
+        for row in [row for row, line in enumerate(block) if line.cells[-1] in names]:
+            cells = [cell.lstrip("\ufeff") for cell in block[row].cells]
+            if sorted(map(folded, cells)) == sorted(map(folded, header)):
+                faults[row] = f"line {block[row].number} repeats the header"
+                if list(map(folded, cells)) != list(map(folded, header)):
+                    raise InputError(f"{faults[row]} in another order; give each part as a file")
+        return faults
+
+    def _no_number(self, line: Line, column: int) -> str:
+        cell, header = line.cells[column], self._layout.header
+        name = f" ({header[column].strip():.40})" if header else ""
+        mark = f" with {self._numerals.mark!r} as its decimal mark" if is_number(cell) else ""
+        return (
+            f"line {line.number}, column {column + 1}{name} holds {cell[:40]!r}, which is not a "
+            f"number{mark}; the model takes plain numbers"
+        )
 
 
-def _columns(
-    header: list[str], first: _Line, inputs: Sequence[ModelInput], partial: bool
-) -> tuple[Sequence[ModelInput], list[int], int]:
-    """The inputs that the table holds, their columns, and how many columns a line has."""
-    by_name = [spec for spec in inputs if spec.size == 1 and header.count(folded(spec.name)) == 1]
-    if len(by_name) == len(inputs) or (partial and by_name):
-        return by_name, [header.index(folded(spec.name)) for spec in by_name], _extent(header)
-    if places := find_columns(header, [name for spec in inputs for name in spec.columns]):
-        return inputs, places, _extent(header)
-    if by_name:
-        absent = [spec.name for spec in inputs if spec not in by_name]
-        raise InputError(f"its header names some of the model's inputs, but not {absent}")
+def _first(layout: Layout) -> Line:
+    for line in layout.lines():
+        return line
+    raise InputError("it holds no rows")
+
+
+def _places(layout: Layout, inputs: Sequence[ModelInput], partial: bool) -> Places:
+    if layout.header:
+        return find_columns(layout.header[: extent(layout.header)], inputs, partial)
     width = sum(spec.size for spec in inputs)
-    named = [column for column, name in enumerate(header) if name]
-    if len(named) == width:  # A column without a name is an index or a margin.
-        return inputs, named, _extent(header)
-    found = len(named) or _extent(first.cells)
-    if named or not found <= width <= len(first.cells):
-        raise InputError(
-            f"it has {found} columns, but the model takes {width} values a row; keep only the "
-            "model's input columns, without ids or labels"
-        )
-    return inputs, list(range(width)), width
-
-
-def _extent(cells: Sequence[str]) -> int:
-    return max((column + 1 for column, cell in enumerate(cells) if cell.strip()), default=0)
-
-
-def _decimal_mark(lines: Iterable[_Line], delimiter: str) -> str:
-    """The mark of the first number that can be read only one way."""
-    doubtful = None
-    for line in lines:
-        text = "".join(line.cells)
-        for cell in line.cells if "." in text or "," in text else ():
-            point, comma = _number(cell, "."), _number(cell, ",")
-            if (point is None) != (comma is None):
-                return "." if comma is None else ","
-            if "." in cell or "," in cell:
-                doubtful = doubtful or (line.number, cell)
-    usual = "," if delimiter == ";" else "."
-    if doubtful and usual not in doubtful[1] and not _is_text(doubtful[1]):
-        raise InputError(
-            f"{doubtful[1]!r} on line {doubtful[0]} may be a decimal or a thousand; save the "
-            "numbers without thousands separators, or with another count of decimals"
-        )
-    return usual
-
-
-def _numbers(line: _Line, mark: str, columns: Sequence[int]) -> bytes:
-    text = "\0".join(line.cells)
-    if "_" not in text and (mark == "." or "." not in text):
-        with suppress(ValueError):  # Nearly every line holds plain numbers, which parse in bulk.
-            return np.array(text.replace(mark, ".").split("\0"), np.float64).tobytes()
-    numbers = [_number(cell, mark) for cell in line.cells]
-    if None in numbers:
-        at = numbers.index(None)
-        raise InputError(
-            f"line {line.number}, column {columns[at] + 1} holds {line.cells[at][:40]!r}, which is "
-            f"not a number with {mark!r} as its decimal mark; the model takes plain numbers"
-        )
-    return np.array(numbers).tobytes()
-
-
-def _number(cell: str, mark: str) -> float | None:
-    text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
-    if text in _MISSING:
-        return np.nan
-    if _SPELLINGS[mark].fullmatch(text) or text.lstrip("+-") in ("inf", "infinity"):
-        with suppress(ValueError):
-            return float(re.sub(rf"[^\w+\-{mark}]", "", text).replace(mark, "."))
-    return _TRUTHS.get(text)
-
-
-def _is_text(cell: str) -> bool:
-    """Whether the cell is words, unlike a number, even a mistyped one or one with a unit."""
-    is_number = any(_number(cell, mark) is not None for mark in ".,")
-    is_error = re.fullmatch(r"#[A-Z/0]+[!?]", cell)
-    return not (is_number or is_error) and bool(re.search(r"^\W*[^\W\d]|[^\W\d]{3}", cell))
+    opening = list(chain([_first(layout)], islice(layout.lines(), 1, 5)))
+    fits = any(extent(line.cells) <= width <= len(line.cells) for line in opening)
+    return in_order(inputs, range(width if fits else extent(opening[0].cells)))

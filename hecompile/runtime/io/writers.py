@@ -1,4 +1,4 @@
-"""A model's outputs as .npy, .npz, .csv or .json."""
+"""A model's outputs as .npy, .npz, .csv, .json or .parquet."""
 
 import codecs
 import csv
@@ -16,8 +16,9 @@ from hecompile.common.disk import PathLike
 from hecompile.errors import OptionError
 from hecompile.runtime.formats.key_and_ciphertext_files import destination
 from hecompile.runtime.interface.results import Results
-from hecompile.runtime.interface.rows import slabs
+from hecompile.runtime.interface.rows import count, slabs
 from hecompile.runtime.interface.steps import Interface, ModelOutput
+from hecompile.runtime.io.parquet import import_pyarrow, write_parquet
 
 Writer = Callable[[IO[bytes], Results], None]
 
@@ -30,6 +31,8 @@ def writer(path: PathLike, interface: Interface) -> Writer:
     if suffix == ".npy" and len(interface.outputs) > 1:
         names = [spec.name for spec in interface.outputs]
         raise OptionError(f"a .npy file holds one array, but the model returns {names}; use .npz")
+    if suffix == ".parquet":
+        import_pyarrow()
     return _WRITERS[suffix]
 
 
@@ -53,10 +56,14 @@ def as_json(results: Results) -> dict[str, Any]:
 def table(results: Results) -> Iterator[list[Any]]:
     """A header, then each row with a cell for every element of every output."""
     outputs = results.interface.outputs
-    yield [name for spec in outputs for name in _column_names(spec)]
+    yield _header(outputs)
     for slab in slabs(results.by_name):
         parts = [_plain(slab[spec.name], spec) for spec in outputs]
         yield from np.hstack([part.reshape(len(part), -1) for part in parts]).tolist()
+
+
+def _header(outputs: Iterable[ModelOutput]) -> list[str]:
+    return [name for spec in outputs for name in _column_names(spec)]
 
 
 def _column_names(spec: ModelOutput) -> list[str]:
@@ -72,7 +79,7 @@ def _plain(array: NDArray[Any], spec: ModelOutput) -> NDArray[Any]:
         return array.astype(object)
     if np.dtype(spec.dtype).kind == "f":
         return array.astype(str).astype(np.float64).astype(object)
-    return np.where(np.isnan(array), np.nan, np.nan_to_num(array).astype(spec.dtype).astype(object))
+    return np.where(np.isnan(array), np.nan, _typed(array, spec).astype(object))
 
 
 def _write_array(file: IO[bytes], array: NDArray[Any]) -> None:
@@ -94,11 +101,33 @@ def _write_npz(file: IO[bytes], results: Results) -> None:
                 _write_array(member, array)
 
 
+def _write_parquet(file: IO[bytes], results: Results) -> None:
+    """The columns of `table`, each in its output's type. A row without an answer is null."""
+    outputs = results.interface.outputs
+    dtypes = [spec.dtype for spec in outputs for _ in _column_names(spec)]
+
+    def parts() -> Iterator[tuple[list[NDArray[Any]], NDArray[Any]]]:
+        start = 0
+        for slab in slabs(results.by_name):
+            is_null = results.diverged[start : (start := start + count(slab))]
+            flat = (_typed(slab[spec.name], spec).reshape(len(is_null), -1) for spec in outputs)
+            yield [column for values in flat for column in values.T], is_null
+
+    write_parquet(file, _header(outputs), dtypes, parts())
+
+
+def _typed(array: NDArray[Any], spec: ModelOutput) -> NDArray[Any]:
+    """In the output's own type, in which the whole numbers of a row without an answer are zero."""
+    is_widened = array.dtype.kind == "f" != np.dtype(spec.dtype).kind
+    return np.nan_to_num(array).astype(spec.dtype) if is_widened else array
+
+
 def _write_json(file: IO[bytes], results: Results) -> None:
     file.write(json.dumps(as_json(results)).encode() + b"\n")
 
 
-def _write_csv(file: IO[bytes], results: Results) -> None:
+def write_csv_file(file: IO[bytes], results: Results) -> None:
+    """In UTF-8, whatever the locale."""
     write_csv(codecs.getwriter("utf-8")(file, "replace"), table(results))
 
 
@@ -117,6 +146,7 @@ def _inert(cell: Any) -> Any:
 _WRITERS: dict[str, Writer] = {
     ".npy": _write_npy,
     ".npz": _write_npz,
-    ".csv": _write_csv,
+    ".csv": write_csv_file,
     ".json": _write_json,
+    ".parquet": _write_parquet,
 }

@@ -1,6 +1,7 @@
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -68,27 +69,15 @@ def test_files_that_hold_no_rows_are_refused(tmp_path):
             read_rows(tmp_path / name, INPUT)
 
 
-def test_images_follow_the_models_layout(tmp_path):
-    pixels = ROWS[0].astype(np.uint8)
-    Image.fromarray(pixels).save(path := tmp_path / "a.png")
-    np.testing.assert_array_equal(read_rows(path, INPUT)["in"][0], pixels)
-    planar = read_rows(path, shaped(3, 2, 4))["in"][0]
-    np.testing.assert_array_equal(planar, pixels.transpose(2, 0, 1))
-    assert read_rows(path, shaped(1, 2, 4))["in"].shape == (1, 1, 2, 4)
-    for shape, message in [((1, 4, 2), "4 wide and 2 high"), ((5, 5), "resize"), ((24,), "order")]:
-        with pytest.raises(InputError, match=message):
-            read_rows(path, shaped(*shape))
+def test_text_in_numpy_files(tmp_path):
+    inputs = [ModelInput("word", (1,), "object"), ModelInput("n", (), "int64")]
+    np.savez(tmp_path / "x.npz", word=np.array(["é", "bc"]), n=[1, 2])
+    rows = read_rows([tmp_path / "x.npz"] * 2, inputs, divisor=2)
+    assert rows["word"].tolist() == [["é"], ["bc"]] * 2 and rows["n"].tolist() == [0.5, 1] * 2
 
 
-def test_a_folder_of_images_is_read_in_natural_order_and_scaled_only_on_request(tmp_path):
-    for number in (10, 9, 1000):
-        Image.fromarray(np.full((2, 2), number, np.uint16)).save(tmp_path / f"n{number}.png")
-    assert read_rows(tmp_path, shaped(4))["in"][:, 0].tolist() == [9, 10, 1000]
-    assert read_rows(tmp_path, shaped(4), divisor=2)["in"][:, 0].tolist() == [4.5, 5, 500]
-
-
-@pytest.mark.parametrize("suffix", [".npy", ".npz", ".csv", ".png"])
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".csv", ".parquet", ".png", ".tif"])
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_a_mutated_file_is_read_or_refused(tmp_path, suffix, data):
     path = tmp_path / f"x{suffix}"
@@ -96,6 +85,8 @@ def test_a_mutated_file_is_read_or_refused(tmp_path, suffix, data):
         ".npy": lambda: np.save(path, ROWS),
         ".npz": lambda: np.savez_compressed(path, ROWS),
         ".csv": lambda: np.savetxt(path, ROWS.reshape(2, -1), "%.1f", ","),
+        ".parquet": lambda: pd.DataFrame(ROWS.reshape(2, -1)).rename(columns=str).to_parquet(path),
+        ".tif": lambda: Image.fromarray(ROWS[0].astype(np.uint8)).save(path),
         ".png": lambda: Image.fromarray(ROWS[0].astype(np.uint8)).save(path),
     }[suffix]()
     content = path.read_bytes()

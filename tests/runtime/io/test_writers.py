@@ -1,10 +1,13 @@
 import csv
+import io
 import json
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 from hecompile import OptionError
+from hecompile.cli.answers import deliver
 from hecompile.runtime.interface.results import Results
 from hecompile.runtime.interface.steps import Interface, ModelOutput
 from hecompile.runtime.io.writers import write_results
@@ -53,3 +56,36 @@ def test_a_format_that_cannot_hold_the_outputs_is_refused(tmp_path, results, nam
     with pytest.raises(OptionError, match=message):
         write_results(tmp_path / name, results)
     assert not list(tmp_path.iterdir())
+
+
+def test_parquet_has_typed_columns_and_null_for_a_diverged_row(tmp_path, results):
+    write_results(tmp_path / "y.parquet", results)
+    table = pyarrow.parquet.read_table(tmp_path / "y.parquet")
+    assert list(map(str, table.schema.types)) == ["string", "int64", "float", "float"]
+    scores = [np.float32(0.1)] * 4 + [None]
+    assert table.to_pydict() == {
+        "file": [*LABELS, None],
+        "id": [0, 1, 2, 3, None],
+        "p_no": scores,
+        "p_yes": scores,
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "ascii"])
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_pipe_gets_the_files_bytes_and_a_terminal_no_control_character(
+    tmp_path, monkeypatch, encoding, is_terminal
+):
+    labels = ("Zürich\xa0Nord", "東京\u3000都", "a\u200cb", "\x1b[2Jx\ty")
+    interface = Interface((), (), (), (ModelOutput("y", "y", (), "object"),), labels)
+    results = Results(interface, [{"y": np.arange(4.0)[:, None]}], 4)
+    stream = io.TextIOWrapper(io.BytesIO(), encoding)
+    stream.isatty = lambda: is_terminal
+    monkeypatch.setattr("sys.stdout", stream)
+    deliver(lambda: results, interface, None, [], as_json=False)
+    stream.flush()
+    write_results(tmp_path / "y.csv", results)
+    if is_terminal:
+        assert rb"\x1b[2Jx\ty" in stream.buffer.getvalue()
+    else:
+        assert stream.buffer.getvalue() == (tmp_path / "y.csv").read_bytes()

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from hecompile.runtime.formats.schema import Array, Record, stores
 from hecompile.runtime.formats.schema.grid import GridStep
-from hecompile.runtime.formats.schema.tail import Apply, Blockwise, Lookup, Select
+from hecompile.runtime.formats.schema.tail import TailStep
 from hecompile.runtime.interface import documents, head, rows, steps, vocabulary
 
 
@@ -105,7 +105,7 @@ class ModelOutput(Record):
 class Interface(Record):
     inputs: tuple[ModelInput, ...]
     head: tuple[Copy | OneHot | Category | Missing | TokenCounts | GridStep, ...]
-    tail: tuple[Select | Apply | Blockwise | Lookup, ...]
+    tail: tuple[TailStep, ...]
     outputs: tuple[ModelOutput, ...]
     texts: tuple[str, ...]
 
