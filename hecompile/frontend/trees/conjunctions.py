@@ -7,6 +7,9 @@ from hecompile.frontend.trees.nodes import Nodes
 from hecompile.ir.affine import AffineForm
 from hecompile.ir.factors import Matrix
 
+_NEARLY_ONE = 1 - 2.0**-20
+"""The largest `u`. Its powers then neither pass 1 nor shrink, so a fixed point holds them well."""
+
 
 def product_of_bits(nodes: Nodes, conditions: str, members: Matrix) -> AffineForm[str]:
     """Multiply the conditions. Under TFHE that is one exact lookup for a rule."""
@@ -30,7 +33,7 @@ def zero_test(nodes: Nodes, failures: AffineForm[str], most: int) -> AffineForm[
     if most == 1:
         return failures * -1 + 1
     n = 2 if most == 2 else -(-most // 4) * 4
-    unit = 2.0 ** -round(np.log2(n))  # A power of two keeps the weights exact.
+    unit = _NEARLY_ONE / (n + 1)
     values = (n + 1 - 2 * np.arange(most + 1.0)) * unit  # of each node, for m = 0, ..., most
     u = nodes.linear((failures * -2 + (n + 1.0)) * unit, _span(values))
     roots, values = (np.arange(1, n, 2) * unit) ** 2, values**2

@@ -39,9 +39,9 @@ class Nodes:
         matrix = Gather.select(elements, self.nodes[name].size).weight
         return AffineForm({name: matrix}, np.zeros(len(elements)))
 
-    def sent(self, step: GridStep, shape: tuple[int, ...]) -> str:
+    def sent(self, step: GridStep, shape: tuple[int, ...], known: Range = None) -> str:
         self.steps.append(step)
-        self.nodes[step.name] = Input(shape=shape)
+        self.nodes[step.name] = Input(shape=shape, known_range=known)
         return step.name
 
     def linear(self, form: AffineForm[str], known: Range = None) -> str:

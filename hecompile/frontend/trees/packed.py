@@ -59,7 +59,7 @@ def _tables(
 
     def send(source: str, own: Indices, digits: tuple[int, ...]) -> str:
         step = RankDigits(nodes.name(f"{source}.digits"), source, own, digits, dtype)
-        return nodes.sent(step, (len(digits), BASE, width))
+        return nodes.sent(step, (len(digits), BASE, width), BIT)
 
     if len(inputs) == 1:
         sent = [(send(*inputs[0], (place,)), 0) for place in places]
