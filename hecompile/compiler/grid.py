@@ -38,7 +38,7 @@ def start(model: Imported, calibration: Calibration | None, options: Options) ->
     fits = count * _BYTES_PER_RULE <= (options.memory_bytes or total_memory() // 2)
     if of_bits or (options.batch_size >= _LARGE_BATCH and fits):
         return _unpacked(trees, calibration, options, of_bits)
-    packed = trees.packed()
+    packed = trees.packed(options.batch_size)
     if calibration is not None:
         return _exact(packed, draw_sample(packed, calibration, options), options)
     # Only a grid knows where the thresholds are, which is where made-up rows should be.

@@ -1,7 +1,7 @@
 """Exact comparisons for a few rows at a time, with one row's comparisons side by side in slots.
 
-Each digit of a rank gives a sign: 1 if the feature's digit is below the threshold's, 0 if they are
-equal, and -1 if it is above. The first sign that is not 0 is the answer.
+The client sends a table of flags for each digit of a rank, and each slot picks those of its own
+threshold's digit. The first digit that differs from the threshold's decides.
 """
 
 from collections.abc import Sequence
@@ -11,15 +11,9 @@ import numpy as np
 from hecompile.common.arrays import Indices
 from hecompile.frontend.trees.conjunctions import zero_test
 from hecompile.frontend.trees.nodes import BIT, SIGN, Nodes, by_input
-from hecompile.frontend.trees.placement import (
-    BLOCK,
-    Placement,
-    in_turns,
-    place_by_demand,
-    place_evenly,
-)
+from hecompile.frontend.trees.placement import BLOCK, place_by_demand, place_evenly, round_up
 from hecompile.frontend.trees.rules import RuleSet
-from hecompile.frontend.trees.thresholds import BELOW
+from hecompile.frontend.trees.thresholds import BELOW, Thresholds
 from hecompile.ir.affine import AffineForm
 from hecompile.runtime.interface.grid import BASE, DIGIT_BITS, RankDigits, digit_of, rank_bits
 from hecompile.runtime.interface.steps import Interface
@@ -28,7 +22,9 @@ _Signed = tuple[str, int]
 """A node, and 1 or -1: what to multiply it by for the value that is meant."""
 
 
-def packed_rules(nodes: Nodes, interface: Interface, rules: RuleSet) -> AffineForm[str]:
+def packed_rules(
+    nodes: Nodes, interface: Interface, rules: RuleSet, batch_size: int
+) -> AffineForm[str]:
     """Whether each rule holds."""
     failures = rules.failures
     if not len(rules.thresholds):
@@ -36,69 +32,115 @@ def packed_rules(nodes: Nodes, interface: Interface, rules: RuleSet) -> AffineFo
     columns, features = np.unique(rules.thresholds.columns, return_inverse=True)
     others = dict(failures.matrices)
     reads = others.pop(BELOW)
-    # Dealing the digits out anew costs a level, which does not pay within one ciphertext.
+    # Dealing the turns out anew costs a level, which does not pay within one ciphertext.
     placement = place_evenly(reads, features) if rules.count < BLOCK else None
     if placement is None or placement.size > BLOCK:
         placement = place_by_demand(reads, features)
 
-    tables = _tables(nodes, interface, columns, placement.pattern, rules.dtype)
-    sign = _Comparator(nodes, rules, placement, tables).first_sign(range(len(tables)), 1)
-    below = (nodes.whole(sign) + 1.0) * 0.5
+    thresholds = rules.thresholds[placement.thresholds]  # Empty slots take any.
+    comparator = _Comparator(nodes, interface, columns[placement.sent], thresholds, rules.dtype)
+    stretch = max(round_up(placement.size), BASE * placement.width)
+    is_dealt = (placement.taken != np.arange(placement.width)).any()
+    if 8 * stretch * batch_size <= BLOCK and not is_dealt:
+        below = comparator.digits_side_by_side(stretch)
+    else:
+        below = comparator.digits_apart(placement.taken if is_dealt else None)
     failures = below.mapped(placement.reads) + AffineForm(others, failures.bias)
     placed = failures.scattered(placement.rules, placement.size)
     return zero_test(nodes, placed, rules.longest)[placement.rules]
 
 
-def _tables(
-    nodes: Nodes, interface: Interface, columns: Indices, pattern: Indices, dtype: str
-) -> list[str]:
-    """For each digit, a node with its flags `[BASE, pattern]`."""
-    places, width = tuple(range(rank_bits(dtype) // DIGIT_BITS)), len(pattern)
-    turns = np.resize(in_turns(len(columns)), width)
-    inputs = list(by_input(interface, columns[turns]))
-
-    def send(source: str, own: Indices, digits: tuple[int, ...]) -> str:
-        step = RankDigits(nodes.name(f"{source}.digits"), source, own, digits, dtype)
-        return nodes.sent(step, (len(digits), BASE, width), BIT)
-
-    if len(inputs) == 1:
-        sent = [(send(*inputs[0], (place,)), 0) for place in places]
-        if np.array_equal(turns, pattern):
-            return [name for name, _ in sent]
-    else:
-        # Each input fills only its own turns. One step for all its digits keeps requests small.
-        joined = nodes.total([send(*each, places) for each in inputs], BIT)
-        sent = [(joined, place * BASE * width) for place in places]
-    distances = np.abs(np.arange(width)[:, None] - np.arange(width))
-    nearest = np.where(pattern[:, None] == turns, distances, width).argmin(axis=1)
-    flags = (np.arange(BASE)[:, None] * width + nearest).ravel()
-    return [nodes.linear(nodes.picked(name, first + flags), BIT) for name, first in sent]
-
-
 class _Comparator:
+    """Computes whether each slot's feature, one of `columns` in turns, is below its threshold."""
+
     def __init__(
-        self, nodes: Nodes, rules: RuleSet, placement: Placement, tables: Sequence[str]
+        self, nodes: Nodes, interface: Interface, columns: Indices, slots: Thresholds, dtype: str
     ) -> None:
-        self._nodes, self._tables, self._dtype = nodes, tables, rules.dtype
-        self._thresholds = rules.thresholds[placement.thresholds]  # Empty slots take any.
-        self._width = len(placement.pattern)
-        self._turns = np.arange(placement.size) % self._width
+        self._nodes, self._slots, self._dtype = nodes, slots, dtype
+        self._inputs, self._width = list(by_input(interface, columns)), len(columns)
+        self._places = range(rank_bits(dtype) // DIGIT_BITS)
+        self._table = BASE * len(columns)
         self._signs: dict[int, str] = {}
         self._ties: dict[range, _Signed] = {}
 
-    def first_sign(self, places: range, polarity: int) -> str:
-        """`polarity` times the first sign among these digits that is not 0."""
+    def digits_side_by_side(self, stretch: int) -> AffineForm[str]:
+        """For few slots: one vector, with a `stretch` of it for each digit, and few products.
+
+        A rank is below another if, at one place, its digit is lower and all before are the same.
+        """
+        nodes, size, count = self._nodes, len(self._slots), len(self._places)
+        tables = self._sent(np.repeat(self._places, stretch // self._table).tolist())
+        own = np.arange(size)
+        pairs = [
+            self._digit(place, tables, place * stretch + own // self._table * self._table)
+            for place in self._places
+        ]
+        spread = (stretch * np.arange(2 * count)[:, None] + own).reshape(2, count, size)
+        picked = AffineForm.stacked([pair[kind] for kind in range(2) for pair in pairs])
+        flags = nodes.linear(picked.scattered(spread.ravel(), 2 * count * stretch), BIT)
+        lower, same = ([nodes.picked(flags, at) * -1 + 1.0 for at in kind] for kind in spread)
+        failures = AffineForm.stacked([sum(same[:at], lower[at]) for at in self._places])
+        firsts = zero_test(nodes, failures.scattered(spread[0].ravel(), count * stretch), count)
+        return firsts[spread[0].ravel()].scattered(np.tile(own, count), size)
+
+    def digits_apart(self, taken: Indices | None) -> AffineForm[str]:
+        """For many slots: a vector for each digit, after the server has `taken` other turns.
+
+        Each has signs: 1 if the feature's digit is lower, 0 if it is the same, and else -1.
+        """
+        nodes, signs = self._nodes, []
+        # One step for all of an input's digits keeps requests small where there are many inputs.
+        joined = self._sent(self._places) if len(self._inputs) > 1 else None
+        for place in self._places:
+            table = joined or self._sent([place])
+            if joined or taken is not None:
+                turns = np.arange(self._width) if taken is None else taken
+                flags = (np.arange(0, self._table, self._width)[:, None] + turns).ravel()
+                first = place * self._table * bool(joined)
+                table = nodes.linear(nodes.picked(table, first + flags), BIT)
+            lower, same = self._digit(place, table, 0)
+            # A rank that equals the edge to the last digit is not below it.
+            signs.append(lower * 2 - 1.0 + (0.0 if place == self._places[-1] else same))
+        return (nodes.whole(self._first_sign(signs, self._places, 1)) + 1.0) * 0.5
+
+    def _sent(self, places: Sequence[int]) -> str:
+        """The tables of these digits, `[places, BASE, turns]`. Each input fills its own turns."""
+        nodes, shape = self._nodes, (len(places), BASE, self._width)
+        steps = (
+            RankDigits(nodes.name(f"{source}.digits"), source, own, tuple(places), self._dtype)
+            for source, own in self._inputs
+        )
+        return nodes.total([nodes.sent(step, shape, BIT) for step in steps], BIT)
+
+    def _digit(
+        self, place: int, table: str, start: Indices | int
+    ) -> tuple[AffineForm[str], AffineForm[str]]:
+        """Whether the feature's digit is lower than the threshold's, and whether it is the same."""
+        digits = digit_of(self._slots.edges, place, self._dtype)
+        turns = start + np.arange(len(digits)) % self._width
+
+        def below(limits: Indices) -> AffineForm[str]:
+            flags = np.where(limits > 0, (limits - 1) * self._width + turns, -1)
+            return self._nodes.picked(table, flags)
+
+        # NaN sets no flag, which reads as higher.
+        is_low = self._slots.if_missing & (place == 0)
+        missing = below(BASE * is_low) * -1 + is_low * 1.0
+        return below(digits) + missing, below(digits + 1) - below(digits)
+
+    def _first_sign(self, signs: Sequence[AffineForm[str]], places: range, polarity: int) -> str:
+        """`polarity` times the first of the signs at these places that is not 0."""
         if len(places) == 1:
-            self._signs[places[0]] = self._nodes.linear(self._sign(places[0]) * polarity, SIGN)
+            self._signs[places[0]] = self._nodes.linear(signs[places[0]] * polarity, SIGN)
             return self._signs[places[0]]
         high, low = _halves(places)
-        first = self.first_sign(high, polarity)
+        first = self._first_sign(signs, high, polarity)
         tied, factor = self._tied(high)
-        later = self._nodes.product(tied, self.first_sign(low, polarity * factor))
+        later = self._nodes.product(tied, self._first_sign(signs, low, polarity * factor))
         return self._nodes.total([later, first], SIGN)
 
     def _tied(self, places: range) -> _Signed:
-        """Whether all of these digits are equal. Negating a node would cost a level."""
+        """Whether the signs at these places are all 0. Negating a node would cost a level."""
         if places not in self._ties:
             if len(places) == 1:
                 square = self._nodes.product(self._signs[places[0]], self._signs[places[0]], BIT)
@@ -107,21 +149,6 @@ class _Comparator:
                 (high, a), (low, b) = map(self._tied, _halves(places))
                 self._ties[places] = self._nodes.product(high, low, SIGN), a * b
         return self._ties[places]
-
-    def _sign(self, place: int) -> AffineForm[str]:
-        digits = digit_of(self._thresholds.edges, place, self._dtype)
-
-        def below(limits: Indices) -> AffineForm[str]:
-            flags = np.where(limits > 0, (limits - 1) * self._width + self._turns, -1)
-            return self._nodes.picked(self._tables[place], flags)
-
-        # A rank that equals the edge to the last digit is not below it.
-        sign = below(digits) + below(digits + (place + 1 < len(self._tables))) - 1.0
-        if place:
-            return sign
-        # NaN sets no flag, which reads as above.
-        is_low = self._thresholds.if_missing
-        return sign + (below(BASE * is_low) * -1 + is_low * 1.0) * 2
 
 
 def _halves(places: range) -> tuple[range, range]:

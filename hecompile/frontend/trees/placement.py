@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
+from scipy.optimize import linear_sum_assignment
 
 from hecompile.common.arrays import Indices
 from hecompile.ir.factors import Matrix
@@ -21,8 +22,10 @@ _LEAST_REACH = 128
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    pattern: Indices
-    """Slot `s` is of the feature `pattern[s % len(pattern)]`."""
+    sent: Indices
+    """The feature that the client sends at each turn. It depends only on how many there are."""
+    taken: Indices
+    """For each turn of the slots, the turn of `sent` that the server moves there."""
     thresholds: Indices
     """The comparison in each slot, or -1."""
     rules: Indices
@@ -34,38 +37,47 @@ class Placement:
     def size(self) -> int:
         return len(self.thresholds)
 
+    @property
+    def width(self) -> int:
+        """The turns after which the features repeat."""
+        return len(self.sent)
+
 
 def round_up(size: float) -> int:
     """To a power of two."""
     return 1 << max(0, int(np.ceil(size)) - 1).bit_length()
 
 
-def in_turns(count: int) -> Indices:
-    """The pattern that treats all features alike, and so tells nothing of the trees."""
-    return np.resize(np.arange(count), round_up(count))
-
-
 def place_evenly(reads: Matrix, features: Indices) -> Placement:
     """`reads` is `[rules, comparisons]`, and `features` has each comparison's, counting from 0."""
-    pattern, least = in_turns(features.max() + 1), _most_in_a_rule(reads, features)
-    return _place(reads, features, pattern, max(_LEAST_REACH, len(pattern) * int(least.max())))
+    least = _most_in_a_rule(reads, features)
+    sent = np.resize(np.arange(len(least)), round_up(len(least)))
+    reach = max(_LEAST_REACH, len(sent) * int(least.max()))
+    return Placement(sent, np.arange(len(sent)), *_place(reads, features, sent, reach))
 
 
 def place_by_demand(reads: Matrix, features: Indices) -> Placement:
-    """With more slots for the features that the trees compare more often."""
+    """With more turns for the features that the trees compare more often."""
     least = _most_in_a_rule(reads, features)
-    width = round_up(max(_LEAST_REACH, 2 * least.sum()))
+    width = round_up(max(_LEAST_REACH, 1.5 * least.sum()))
     # A comparison takes a slot about once for each stretch of rules that it is in.
     entries = reads.tocoo()
-    stretches = np.unique(
-        entries.row.astype(np.int64) // (width // 2) * len(features) + entries.col
-    )
-    demand, copies = np.bincount(features[stretches % len(features)]), least.copy()
+    stretches = entries.row.astype(np.int64) // (width // 2) * len(features) + entries.col
+    demand = np.bincount(features[np.unique(stretches) % len(features)])
+    copies = least.copy()
     for _ in range(width - least.sum()):
         copies[np.argmax(demand / copies)] += 1
-    owners = np.repeat(np.arange(len(copies)), copies)
-    phases = np.concatenate([(np.arange(count) + 0.5) / count for count in copies])
-    return _place(reads, features, owners[np.argsort(phases, kind="stable")], width)
+
+    # Like features often stand side by side. Shuffled, each busy one has idle neighbours.
+    rng = np.random.default_rng(0)
+    sent = np.concatenate([rng.permutation(len(least)) for _ in range(width)])[:width]
+    distances = np.abs(np.arange(width)[:, None] - np.arange(width))
+    owns = (np.flatnonzero(sent == feature) for feature in range(len(least)))
+    nearest = np.array([own[distances[:, own].argmin(axis=1)] for own in owns])
+    choices = np.repeat(nearest, copies, axis=0).T  # [turns, copies]
+    turns, chosen = linear_sum_assignment((choices - np.arange(width)[:, None]) ** 4.0)
+    taken = choices[turns, chosen]
+    return Placement(sent, taken, *_place(reads, features, sent[taken], width))
 
 
 def _most_in_a_rule(reads: Matrix, features: Indices) -> Indices:
@@ -77,7 +89,9 @@ def _most_in_a_rule(reads: Matrix, features: Indices) -> Indices:
     return np.asarray(counts.max(axis=0).toarray().ravel())
 
 
-def _place(reads: Matrix, features: Indices, pattern: Indices, reach: int) -> Placement:
+def _place(
+    reads: Matrix, features: Indices, pattern: Indices, reach: int
+) -> tuple[Indices, Indices, Matrix]:
     """Rule after rule, as early as its comparisons fit within `reach` slots from it on."""
     width, feature_of = len(pattern), features.tolist()
     block = max(BLOCK, 4 * round_up(reach))
@@ -101,4 +115,4 @@ def _place(reads: Matrix, features: Indices, pattern: Indices, reach: int) -> Pl
     thresholds = np.full(max(position, *columns) + 1, -1)
     thresholds[columns] = [held[slot] for slot in columns]
     placed = sparse.csr_array((reads.data, columns, starts), shape=(len(rules), len(thresholds)))
-    return Placement(pattern, thresholds, np.array(rules), placed)
+    return thresholds, np.array(rules), placed

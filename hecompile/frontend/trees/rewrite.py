@@ -46,9 +46,10 @@ class Trees:
                 read.update(nodes[name].sources)
         return True
 
-    def packed(self) -> "Imported":
+    def packed(self, batch_size: int = 1) -> "Imported":
         """Exact, and laid out for CKKS with a few rows."""
-        return self._replaced(lambda nodes: packed_rules(nodes, self.model.interface, self.rules))
+        interface = self.model.interface
+        return self._replaced(lambda nodes: packed_rules(nodes, interface, self.rules, batch_size))
 
     def unpacked(self, grid: Grid | None, of_bits: bool, rows: Arrays | None = None) -> "Imported":
         """On a `grid`, or else exact. With `of_bits`, which TFHE needs, rules are products."""
