@@ -18,14 +18,12 @@ class Target:
     """The least and greatest value that the client lets through, for each input element."""
     batch_size: int = 1
     security: int = 128
-    precision: float = 1e-3
-    """What encryption and weight rounding may add, as a share of the largest output."""
     public_key: bool = False
     """Whether to allow for the larger noise of public-key encryption."""
     memory_bytes: int | None = None
     allowances: Mapping[str, Floats] = field(default_factory=dict)
     """For each circuit output, the RMS error that encryption noise and weight rounding may add
-    to each column, on rows like the samples."""
+    to each column, on rows like the samples. By default, a ten-thousandth of its largest value."""
     proven: Mapping[str, Bounds] | None = None
     """Bounds of the graph's nodes, at least of those behind its outputs, that hold for every row
     that the client lets through. With them, no such row overflows, is flagged or spoils another."""
@@ -69,6 +67,6 @@ class Lowered:
     server: Stored
     figures: Figures
     noise: Mapping[str, Floats] = field(default_factory=dict)
-    """The RMS error that the circuit adds to each column of each output, as simulated."""
+    """For each column of each output, the simulated RMS of the error that depends on the key."""
     shortfall: str = ""
-    """Why `noise` is above the allowances, if it is and no parameters would lower it."""
+    """Why the circuit's error is above the allowances, if it is and no parameters lower it."""

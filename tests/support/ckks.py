@@ -3,8 +3,11 @@
 import numpy as np
 
 from hecompile.backends.ckks.bootstrap.standalone import bootstrap_only
-from hecompile.backends.ckks.lower import Study, searches
+from hecompile.backends.ckks.lower import Lowering
+from hecompile.backends.ckks.planner import Planner
 from hecompile.backends.ckks.precision.modulus_chain import PrimePicker
+from hecompile.backends.ckks.precision.stages import Margins
+from hecompile.backends.ckks.search import best
 from hecompile.backends.target import Target
 from hecompile.circuits.ckks.client import KeyHolder
 from hecompile.circuits.ckks.evaluator import Evaluator
@@ -58,8 +61,8 @@ def run_encrypted(circuit, inputs, device=None):
 
 def circuit_in_frame(graph, target, frame, limit):
     """The cheapest circuit without bootstraps in a given ring, which may be far too small."""
-    search = searches(Study(graph, target))[0]
-    return min(search.leveled(frame, limit, 1.0), key=search.rank).build(sketch=False).circuit
+    planner = Planner(Lowering(graph, target).problems[0])
+    return best(planner.leveled(frame, limit, Margins(1.0))).build().circuit
 
 
 refresh_only = bootstrap_only

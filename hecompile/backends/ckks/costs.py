@@ -1,20 +1,21 @@
 """The cost model: the time, memory and bytes of a list of instructions.
 
-The rates are those of one core of an AMD EPYC (Zen 3) with AVX2, in seconds for each residue.
+Every choice that the planner makes is priced from the one `PriceList`. Its rates are those of one
+core of an AMD EPYC (Zen 3) with AVX2, in seconds for each residue.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from math import log2
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 import numpy as np
 
 from hecompile.circuits.ckks import instructions as c
 from hecompile.circuits.ckks.evaluator import WAVE_BYTES
 from hecompile.crypto.ckks.plaintexts import plain_length
-from hecompile.crypto.ring.profile import CPU
+from hecompile.crypto.ring.profile import DeviceProfile
 from hecompile.crypto.ring.ring import Ring
 from hecompile.crypto.rlwe.wire import packed_bytes
 
@@ -25,13 +26,13 @@ _PASS = 0.6e-9  # reduce and store
 _STREAM = 0.5e-9  # read from main memory
 _TENSOR = 1.6e-9
 _UNPACK = 3.0e-9
-_SAMPLE = 110e-9  # SEAL draws one error term
+_SAMPLE = 110e-9  # all that the client does for one coefficient
 _LAUNCH = 8e-6
 
 TYPICAL_SHARE = 0.75
-"""Of these times, for the report. Cores with AVX-512 take about half, so this is near both."""
+"""The share of these times that the report gives. Cores with AVX-512 take about half."""
 BASE_BYTES = 200_000_000
-"""The interpreter, libraries and kernels."""
+"""The memory of the interpreter, libraries and kernels."""
 
 # What a second of the client's time and a byte on the wire are worth, in seconds of the server's.
 CLIENT_WEIGHT, REQUEST_BYTE, KEY_BYTE = 0.15, 0.7e-9, 0.35e-9
@@ -39,11 +40,19 @@ CLIENT_WEIGHT, REQUEST_BYTE, KEY_BYTE = 0.15, 0.7e-9, 0.35e-9
 WEIGHT_BYTE, FREE_WEIGHT_BYTES = 0.15e-9, 1 << 28
 
 
-class Rates:
+class BabySteps(NamedTuple):
+    """The rotations that each of a term's `ciphertexts` takes, under keys of `special` primes."""
+
+    ciphertexts: int
+    steps: tuple[int, ...]
+    special: int
+
+
+class PriceList:
     """The time of each building block, for one ciphertext of a ring."""
 
-    def __init__(self, ring: Ring) -> None:
-        self.ring, self._n = ring, ring.degree
+    def __init__(self, ring: Ring, profile: DeviceProfile) -> None:
+        self.ring, self.profile, self._n = ring, profile, ring.degree
         self._transform = self._n * (log2(self._n) * _TRANSFORM_LAYER + _PASS / 2)
         self.digits = cache(lambda *sizes: len(ring.digits(*sizes)))
 
@@ -76,13 +85,29 @@ class Rates:
         each = self._n * parts * _PRODUCT + length * _STREAM
         return limbs * (count * each + outputs * parts * self._n * _PASS) + _LAUNCH
 
+    def diagonal_term(
+        self, products: int, sums: int, parts: int, limbs: int, length: int, rotations: BabySteps
+    ) -> float:
+        """One term of a linear map: its baby steps and its products with plaintexts this long."""
+        if rotations.steps == (0,):
+            return self.products(products, sums, parts, limbs, length)
+        special = rotations.special
+        each = self.decompose(limbs, special) + len(rotations.steps) * self.switch(limbs, special)
+        return rotations.ciphertexts * each + self.products(
+            products, sums, parts, limbs + special, length
+        )
+
+    def least_rescale(self, relinearizes: bool) -> float:
+        """What a rescale takes however few limbs are left, as a count of transforms."""
+        return (14 if relinearizes else 5) * self._transform
+
     def integer_products(
         self, count: int, size: float, inputs: int, outputs: int, parts: int, limbs: int
     ) -> float:
-        """`count` weights of this mean `size`."""
-        digits = 1 + (size > CPU.largest_digit / 3)
-        weight, primes = count * min(size, CPU.largest_digit / 2), self.ring.basis(limbs)
-        work = CPU.matrix_work(digits * count, digits * outputs, weight, primes)
+        """An integer matrix product with `count` weights of this mean `size`."""
+        digits = 1 + (size > self.profile.largest_digit / 3)
+        weight, primes = count * min(size, self.profile.largest_digit / 2), self.ring.basis(limbs)
+        work = self.profile.matrix_work(digits * count, digits * outputs, weight, primes)
         return parts * self._n * (work * _SHORT_PRODUCT + limbs * inputs * _PASS)
 
     def tensor(self, limbs: int) -> float:
@@ -112,86 +137,92 @@ class Rates:
 
 @dataclass(frozen=True)
 class Price:
+    """What running some instructions takes: time, encoded weights, and temporary memory."""
+
     seconds: float
     weight_bytes: int = 0
     scratch_bytes: int = 0
 
 
-def price_diagonals(rates: Rates, step: c.Diagonals, counts: Iterable[int], stride: int) -> Price:
-    """`counts` are the ciphertexts of each term's source."""
+def price_diagonals(
+    prices: PriceList, step: c.Diagonals, counts: Iterable[int], stride: int
+) -> Price:
+    """The price of a linear map. `counts` are the ciphertexts of each term's source."""
     shape, limbs, special = step.result, step.limbs, step.special
     sums = len(step.giants) * shape.count
-    seconds = shape.count * rates.divide(shape.parts, limbs - shape.limbs + special, shape.limbs)
+    seconds = shape.count * prices.divide(shape.parts, limbs - shape.limbs + special, shape.limbs)
     if special:
         groups = [1] * sum(map(bool, step.gaps)) + [
-            *map(len, step.keys(stride, rates.ring.slots).folds)
+            *map(len, step.keys(stride, prices.ring.slots).folds)
         ]
-        seconds += shape.count * sum(rates.giant(limbs, special, step.slack, n) for n in groups)
+        seconds += shape.count * sum(prices.giant(limbs, special, step.slack, n) for n in groups)
     weights = babies = 0
     for term, count in zip(step.terms, counts, strict=True):
         used, length = limbs, plain_length(term.diagonals.shape[1], stride)
         if term.babies != (0,):
-            used, switches = limbs + special, len(term.babies) * rates.switch(limbs, special)
-            seconds += count * (rates.decompose(limbs, special) + switches)
-            babies = max(babies, rates.stack_bytes(count * len(term.babies), 2, used))
-        seconds += rates.products(len(term.products), sums, shape.parts, used, length)
+            used = limbs + special
+            babies = max(babies, prices.stack_bytes(count * len(term.babies), 2, used))
+        rotations = BabySteps(count, term.babies, special)
+        seconds += prices.diagonal_term(
+            len(term.products), sums, shape.parts, limbs, length, rotations
+        )
         weights += 8 * len(term.diagonals) * used * length
-    scratch = babies + rates.stack_bytes(sums, shape.parts, limbs + special)
+    scratch = babies + prices.stack_bytes(sums, shape.parts, limbs + special)
     return Price(seconds, weights, scratch if special or limbs > shape.limbs else 0)
 
 
-def _price(rates: Rates, block: c.Block, step: c.Instruction, refresh: Price) -> Price:
+def _price(prices: PriceList, block: c.Block, step: c.Instruction, bootstrap: Price) -> Price:
     shape, shapes = step.result, [block.instructions[source].result for source in step.sources]
     match step:
         case c.Receive():
-            return Price(shape.count * rates.unpack(shape.limbs))
+            return Price(shape.count * prices.unpack(shape.limbs))
         case c.MatrixProduct():
             entries = len(step.matrix.weights)
             sample = np.abs(step.matrix.weights[:: entries // 1000 + 1])
             size = float(sample.mean()) if entries else 0.0
             stacks = (shapes[0].count, shape.count, shape.parts, shape.limbs)
-            return Price(rates.integer_products(entries, size, *stacks), 6 * entries)
+            return Price(prices.integer_products(entries, size, *stacks), 6 * entries)
         case c.Diagonals():
-            return price_diagonals(rates, step, (source.count for source in shapes), block.stride)
+            return price_diagonals(prices, step, (source.count for source in shapes), block.stride)
         case c.Multiply():
-            return Price(shape.count * rates.tensor(shape.limbs) + _LAUNCH)
+            return Price(shape.count * prices.tensor(shape.limbs) + _LAUNCH)
         case c.Rescale():
             sizes = (shape.parts, shapes[0].limbs, shape.limbs, step.special, step.slack)
-            return Price(shape.count * rates.rescale(*sizes))
+            return Price(shape.count * prices.rescale(*sizes))
         case c.Raise():
-            switch = rates.rescale(2, shape.limbs, shape.limbs, step.special)
-            return Price(switch + rates.divide(2, 1, shape.limbs))
+            switch = prices.rescale(2, shape.limbs, shape.limbs, step.special)
+            return Price(switch + prices.divide(2, 1, shape.limbs))
         case c.Bootstrap():
-            return Price(shape.count * refresh.seconds, 0, refresh.scratch_bytes)
+            return Price(shape.count * bootstrap.seconds, 0, bootstrap.scratch_bytes)
         case _:
             assert_never(step)
 
 
 def price_block(
-    rates: Rates, block: c.Block, tile: int, refresh: Price = Price(0)
+    prices: PriceList, block: c.Block, tile: int, bootstrap: Price = Price(0)
 ) -> tuple[Price, list[float]]:
-    """The whole, with the peak of live ciphertexts as its scratch, and each instruction's time."""
-    prices = [_price(rates, block, step, refresh) for step in block.instructions]
-    weights = sum(price.weight_bytes for price in prices)
+    """A block's price, with its peak of live ciphertexts as scratch, and each step's time."""
+    each = [_price(prices, block, step, bootstrap) for step in block.instructions]
+    weights = sum(price.weight_bytes for price in each)
     sizes = []
     for step in block.instructions:
         shape = step.result
-        sizes.append(rates.stack_bytes(shape.count, shape.parts, shape.limbs))
+        sizes.append(prices.stack_bytes(shape.count, shape.parts, shape.limbs))
         if step.bias:
             length = plain_length(step.bias.values.shape[1], block.stride)
             weights += 8 * len(step.bias.values) * shape.limbs * length
     live: dict[int, int] = {}
     peak = 0
-    for run in block.runs(tile < rates.ring.degree):
+    for run in block.runs(tile < prices.ring.degree):
         live |= {index: sizes[index] for index in run.kept}
         if run.tiled:
-            scratch = sum(sizes[index] for index in run.steps) * tile // rates.ring.degree
+            scratch = sum(sizes[index] for index in run.steps) * tile // prices.ring.degree
         else:
-            scratch, step = prices[run.steps[0]].scratch_bytes, block.instructions[run.steps[0]]
+            scratch, step = each[run.steps[0]].scratch_bytes, block.instructions[run.steps[0]]
             if isinstance(step, c.Rescale) and step.source in run.freed:
                 scratch -= max(0, sizes[run.steps[0]] - WAVE_BYTES)
         peak = max(peak, sum(live.values()) + scratch)
         for index in run.freed:
             live.pop(index, None)
-    seconds = [price.seconds for price in prices]
+    seconds = [price.seconds for price in each]
     return Price(sum(seconds), weights, peak), seconds

@@ -1,96 +1,143 @@
 """Graph to CKKS circuit: plan it from a model of the noise, then check it in the simulator."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from math import log2
 
-import numpy as np
-
-from hecompile.backends.ckks import maps
-from hecompile.backends.ckks.plan import Brief, Plan
-from hecompile.backends.ckks.precision import sensitivity
-from hecompile.backends.ckks.precision.value_ranges import SAMPLE_ELEMENTS, Study
-from hecompile.backends.ckks.search import Search
-from hecompile.backends.ckks.translate import translate
+from hecompile.backends.ckks import refusals
+from hecompile.backends.ckks.estimate import PricedCircuit
+from hecompile.backends.ckks.plan import Plan
+from hecompile.backends.ckks.precision.samples import Samples, SimulatedError
+from hecompile.backends.ckks.precision.stages import Margins
+from hecompile.backends.ckks.problem import problems, require_memory
+from hecompile.backends.ckks.reuse import plans_like
+from hecompile.backends.ckks.search import Search, best
 from hecompile.backends.target import Lowered, Target
-from hecompile.circuits.ckks.ports import OVERFLOW
-from hecompile.common.progress import announce
-from hecompile.errors import ModelError, ResourceError
-from hecompile.ir.graph import Graph, Linear
-from hecompile.ir.rewrite import take
-from hecompile.runtime.formats.records import store
+from hecompile.circuits.ckks.instructions import Parameters
+from hecompile.circuits.ckks.verify import check_parameters
+from hecompile.crypto.ring.profile import CPU, DeviceProfile
+from hecompile.errors import FileError
+from hecompile.ir.graph import Graph
+from hecompile.runtime.formats.records import restore, store
 
-_GROWTHS = (np.inf, 1.5)  # fuse every chain of linear maps, or split those that would swell
-_SIGMAS = 1.3  # on the worst sample row, whose gain is itself well above the usual
-_SPARE_BITS = 2  # beyond the bound that decryption refuses
-_ATTEMPTS, _SMALL_STEPS = 4, 5
-
-
-def searches(study: Study) -> list[Search]:
-    """One for each distinct way to fuse the graph's linear maps."""
-    graph, target, limits = study.graph, study.target, study.limits()
-    options = (target.batch_size, target.security, target.allowed_bytes, target.public_key)
-    brief = Brief(*options, limits, study.fillers(limits))
-    chains = [
-        node.factors for node in graph.nodes.values() if isinstance(node, Linear) and node.factors
-    ]
-    found = []
-    for growth in {sum(len(maps.split(c, g)) for c in chains): g for g in _GROWTHS[::-1]}.values():
-        network = translate(graph, study.sizes, growth)
-        elements = sum(operation.size for operation in network.operations)
-        rows = study.hardest(int(np.clip(SAMPLE_ELEMENTS // elements, 8, 128)))
-        gains = sensitivity.gains(network, take(study.rows, rows), take(study.allowances, rows))
-        largest = max(limits[name] / held.unit.min() for name, held in network.outputs.items())
-        found.append(Search(brief, network, gains, log2(largest / OVERFLOW) + _SPARE_BITS))
-    return found
+_ACCEPTED = 0.85  # of the allowances: other rows than the samples will stray somewhat further
+_LARGE_STEPS, _SMALL_STEPS = 4, 5
+_REUSE_TRIALS, _REUSE_COST = 3, 4
+"""How many plans with earlier keys to simulate, and how many times dearer one may be."""
+_FAR_CHEAPER = 10
 
 
-def _cheapest(options: list[Search], margin: float, security: int) -> Plan:
-    plans = [(search.rank(plan), plan) for search in options if (plan := search.best(margin))]
-    if not plans:
-        raise ModelError(
-            f"no CKKS parameters with {security}-bit security have the depth and "
-            "precision that this model needs; try a lower --security, a larger --tolerance "
-            "or --backend tfhe"
+@dataclass(frozen=True)
+class _Trial:
+    plan: Plan
+    built: PricedCircuit
+    error: SimulatedError
+
+
+class Lowering:
+    """The search for one graph and target."""
+
+    def __init__(self, graph: Graph, target: Target, profile: DeviceProfile = CPU) -> None:
+        graph = graph.pruned()
+        require_memory(graph, target.allowed_bytes)
+        self._target, self.samples = target, Samples(graph, target)
+        self.problems = problems(self.samples, profile)
+        self._searches = {problem: Search(problem, target.security) for problem in self.problems}
+
+    def _cheapest(self, margins: Margins) -> Plan | None:
+        return best(search.cheapest(margins) for search in self._searches.values())
+
+    def plan(self) -> Plan:
+        """The cheapest plan that the noise model expects to do."""
+        plan = self._cheapest(Margins())
+        if plan is None:
+            raise refusals.no_parameters(self.problems[0], self.samples)
+        if not plan.fits:
+            raise refusals.no_memory(plan)
+        return plan
+
+    def _try(self, plan: Plan) -> _Trial:
+        built = plan.build()
+        return _Trial(plan, built, self.samples.error(built.circuit))
+
+    def _with_earlier_keys(self, cheapest: Plan) -> _Trial | None:
+        if self._target.earlier is None:
+            return None
+        try:
+            earlier = restore(Parameters, self._target.earlier)
+        except FileError:  # The earlier program has another back end.
+            return None
+        check_parameters(earlier)
+        plans = chain.from_iterable(plans_like(earlier, problem) for problem in self.problems)
+        cheap = (plan for plan in plans if plan.sketch.cost <= _REUSE_COST * cheapest.sketch.cost)
+        trials = map(self._try, islice(cheap, _REUSE_TRIALS))
+        return next((trial for trial in trials if trial.error.excess <= 1), None)
+
+    def _trials(self, plan: Plan | None) -> Iterator[_Trial]:
+        """Plans with ever wider margins, for as long as those help."""
+        margins, small_steps, large_steps, previous = Margins(), 0, 0, None
+        while plan and plan.fits and large_steps < _LARGE_STEPS:
+            yield (trial := self._try(self._searches[plan.problem].with_spare_bits(plan, margins)))
+            miss, way = trial.error.excess / _ACCEPTED, plan.bootstrapping
+            if way and previous and miss > previous / 1.5 and (way.iterates or plan.excess):
+                return
+            # How scalar weights round is partly luck, so a miss is first tried again close by.
+            if plan.frame.features == 1 and small_steps < _SMALL_STEPS:
+                bits, small_steps = log2(miss) / 2 + 0.1, small_steps + 1
+            else:
+                bits, large_steps = log2(miss) + 0.25, large_steps + 1
+            margins, previous = replace(margins, bits=margins.bits + bits), miss
+            if way and way.error > trial.error.excess / 4:
+                margins = replace(margins, bootstrap_error=0.7 * way.error / miss)
+            plan = self._cheapest(margins)
+
+    def _best_trial(self) -> _Trial:
+        plan = self.plan()
+        if found := self._with_earlier_keys(plan):
+            return found
+        for trial in self._trials(plan):
+            found = trial if found is None or trial.error.excess < found.error.excess else found
+            if found.error.excess <= _ACCEPTED:
+                break
+        assert found
+        return found
+
+    def _larger_batch(self, seconds: float) -> tuple[int, float] | None:
+        size = self._target.batch_size
+        seen = (plan for search in self._searches.values() for plan in search.full_batches.values())
+        options = [
+            (plan.frame.rows, plan.sketch.figures.estimated_seconds)
+            for plan in seen
+            if plan.fits and plan.frame.rows > size
+        ]
+        return min(
+            (o for o in options if _FAR_CHEAPER * o[1] / o[0] <= seconds / size), default=None
         )
-    (shortfall, _), plan = min(plans, key=lambda pair: pair[0])
-    if shortfall:
-        raise ResourceError(
-            f"the smallest program for this model needs {shortfall / 1e9:.1f} GB of memory, "
-            f"and {plan.brief.memory_bytes / 1e9:.1f} GB are allowed; use a smaller "
-            "--batch-size, or pass --memory if the server is larger than this machine"
+
+    def lowered(self) -> Lowered:
+        trial = self._best_trial()
+        circuit, figures = trial.built.circuit, trial.built.figures
+        figures = replace(figures, larger_batch=self._larger_batch(figures.estimated_seconds))
+        noise = self.samples.key_noise(circuit, trial.error)
+        return Lowered(
+            "ckks", store(circuit.parameters), store(circuit), figures, noise, _shortfall(trial)
         )
-    return plan
+
+
+def _shortfall(trial: _Trial) -> str:
+    excess, way = trial.error.excess, trial.plan.bootstrapping
+    if excess <= 1:
+        return ""
+    is_bootstraps = way and way.error > excess / 4
+    source = "the bootstraps' own error" if is_bootstraps else "encryption noise"
+    return f"{source} is {excess:.2g} times its share of the tolerance, at the best precision"
 
 
 def estimate_seconds(graph: Graph, target: Target) -> float:
     """The time of the cheapest plan for `target.batch_size` rows, neither built nor simulated."""
-    options = searches(Study(graph.pruned(), target))
-    return _cheapest(options, log2(_SIGMAS), target.security).sketch.figures.estimated_seconds
+    return Lowering(graph, target).plan().sketch.figures.estimated_seconds
 
 
 def lower(graph: Graph, target: Target) -> Lowered:
-    announce("Choosing parameters")
-    study = Study(graph.pruned(), target)
-    options, margin, previous = searches(study), log2(_SIGMAS), np.inf
-    small_steps = large_steps = 0
-    while large_steps < _ATTEMPTS:
-        announce("Choosing parameters")
-        plan = _cheapest(options, margin, target.security)
-        estimate, is_scalar = plan.build(sketch=False), plan.frame.features == 1
-        # Other rows than these, and more of them, will stray somewhat further.
-        excess = study.excess(estimate.circuit) / (0.7 if is_scalar else 0.5)
-        # More bits stop helping once a bootstrap's own noise is the larger part.
-        if excess <= 1 or (plan.bootstrapper and excess > previous / 1.5):
-            break
-        # How scalar weights round is partly luck, so a miss is first tried again close by.
-        if is_scalar and small_steps < _SMALL_STEPS:
-            margin, small_steps = margin + log2(excess) / 3 + 0.1, small_steps + 1
-        else:
-            margin, large_steps = margin + log2(excess) + 0.25, large_steps + 1
-        previous = excess
-    else:
-        raise ModelError(
-            "encryption noise could not be kept small enough for this model; its outputs may "
-            "be tiny differences of large values"
-        )
-    circuit = estimate.circuit
-    return Lowered("ckks", store(circuit.parameters), store(circuit), estimate.figures)
+    return Lowering(graph, target).lowered()

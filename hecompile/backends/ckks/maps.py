@@ -17,6 +17,8 @@ _EXACT_BITS = 12
 
 @dataclass(frozen=True, eq=False)
 class Map:
+    """A linear map on flat rows."""
+
     matrix: Matrix
     anchors: Indices
     """The input that each output lies over. Outputs of one pixel share theirs."""
@@ -66,7 +68,7 @@ class Map:
 
 
 Weights = Map | Floats
-"""A vector scales each element by itself."""
+"""A linear map, or a vector of one factor for each element."""
 
 
 def _anchors(factor: Factor) -> Indices:
@@ -93,6 +95,7 @@ def _product(matrices: Sequence[Matrix]) -> Matrix:
 
 
 def combine(factors: Sequence[Factor], with_taps: bool) -> Weights:
+    """A chain of factors, multiplied out."""
     matrix = _product([factor.matrix() for factor in factors]).copy()
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
@@ -126,3 +129,14 @@ def split(factors: Sequence[Factor], growth: float) -> list[list[Factor]]:
                 pieces.append([])
         pieces[-1].append(factor)
     return pieces
+
+
+def most_entries(factors: Sequence[Factor]) -> int:
+    """A bound on the entries of a chain that is multiplied out, from its shapes alone."""
+    reach = 1.0
+    for factor in factors:
+        if isinstance(factor, Gather):
+            reach *= factor.weight.nnz / factor.output_size
+        else:
+            reach *= factor.weight[0].size
+    return int(factors[-1].output_size * min(reach, factors[0].input_size))

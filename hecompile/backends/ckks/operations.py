@@ -1,11 +1,8 @@
 """The back end's one kind of node: all that CKKS can do within one level."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-
-import numpy as np
-from numpy.typing import NDArray
 
 from hecompile.backends.ckks.maps import Weights
 from hecompile.common.arrays import Floats
@@ -35,7 +32,7 @@ class Operation:
 
 
 def in_order(results: Iterable[Operation]) -> list[Operation]:
-    """What the results need, sources first, depth first so that few values are alive at once."""
+    """The operations that the results need, depth first so that few values are alive at once."""
     order: dict[Operation, None] = {}
     pending = [(result, False) for result in reversed(list(results))]
     while pending:
@@ -48,45 +45,14 @@ def in_order(results: Iterable[Operation]) -> list[Operation]:
     return list(order)
 
 
-def chebyshev_series(
-    x: Operation, node: str, coefficients: Floats, channel: NDArray[np.int64]
-) -> Operation:
-    """A series of degree below `2**k` in `k` levels, by baby and giant steps.
-
-    Identities: T(a + b) = 2 T(a) T(b) - T(a - b), and so p = q T(g) + r for g a power of two.
-    """
-    ones, powers = np.ones(x.size), {1: x}
-    levels = max(1, (coefficients.shape[1] - 1).bit_length())
-    babies = 1 << (levels + 1) // 2
-
-    def power(k: int) -> Operation:
-        if k not in powers:
-            # Squares are cheaper, and their operands are at one level already.
-            a = k // 2 if k % 2 == 0 else 1 << k.bit_length() - 1
-            product = ((power(a), power(k - a), 2),)
-            if 2 * a == k:
-                powers[k] = Operation(node, x.size, product, (), -ones)
-            else:
-                powers[k] = Operation(node, x.size, product, ((power(2 * a - k), -ones),))
-        return powers[k]
-
-    def series(c: Floats, room: int) -> Operation:
-        products = []
-        while (degree := _degree(c)) > 1 and (degree >= babies or degree > 1 << room - 1):
-            giant = 1 << degree.bit_length() - 1
-            if degree == giant and degree <= 1 << room - 1:
-                break
-            quotient, c = 2 * c[:, giant : degree + 1], c[:, :giant].copy()
-            quotient[:, 0] /= 2
-            c[:, 2 * giant - degree :] -= quotient[:, :0:-1] / 2
-            products.append((series(quotient, room - 1), power(giant), 1))
-        used = [k for k in range(1, c.shape[1]) if c[:, k].any()]
-        terms = tuple((power(k), c[channel, k]) for k in used)
-        terms = terms if terms or products else ((x, 0 * ones),)
-        return Operation(node, x.size, tuple(products), terms, c[channel, 0])
-
-    return series(coefficients, levels)
+def sinks(operations: Collection[Operation]) -> list[Operation]:
+    """The linear operations that no other reads. They can run at the lowest level."""
+    read = {source for operation in operations for source in operation.sources}
+    return [o for o in operations if o.terms and not o.products and o not in read]
 
 
-def _degree(coefficients: Floats) -> int:
-    return int(np.flatnonzero(coefficients.any(axis=0)).max(initial=0))
+def with_early_sinks(operations: list[Operation]) -> list[Operation]:
+    """The same order, but each sink follows its last source, which can then be freed."""
+    place: dict[Operation, float] = {operation: i for i, operation in enumerate(operations)}
+    place |= {o: max(place[source] for source in o.sources) + 0.5 for o in sinks(operations)}
+    return sorted(operations, key=place.__getitem__)

@@ -1,209 +1,172 @@
-"""One complete way to run a network, and the circuit and figures that follow from it."""
+"""One complete way to run a network, and the circuit that follows from it."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import log2, prod
 
 import numpy as np
 
-from hecompile.backends.ckks import costs
-from hecompile.backends.ckks.bootstrap.bundles import refresh_together
-from hecompile.backends.ckks.bootstrap.procedure import Bootstrapper
-from hecompile.backends.ckks.costs import Price, Rates
-from hecompile.backends.ckks.emit.emitter import Emitter
+from hecompile.backends.ckks.bootstrap.bundles import bootstrap_together
+from hecompile.backends.ckks.bootstrap.options import Bootstrapping
+from hecompile.backends.ckks.costs import PriceList
+from hecompile.backends.ckks.emit.keys import KeyChooser
+from hecompile.backends.ckks.emit.levels import Leveler, Value
+from hecompile.backends.ckks.emit.passes import emit
+from hecompile.backends.ckks.emit.select import Fidelity, Precision, Selector
+from hecompile.backends.ckks.estimate import PricedCircuit, price_circuit
 from hecompile.backends.ckks.layout.choose import Choice
 from hecompile.backends.ckks.layout.layouts import Frame
 from hecompile.backends.ckks.operations import Operation
-from hecompile.backends.ckks.precision.modulus_chain import Ladder
-from hecompile.backends.ckks.precision.stages import Needs
-from hecompile.backends.ckks.translate import Network
-from hecompile.backends.target import Figures, LayerCost
+from hecompile.backends.ckks.precision.modulus_chain import ModulusChain
+from hecompile.backends.ckks.precision.stages import RequiredScales
+from hecompile.backends.ckks.problem import Problem
 from hecompile.circuits.ckks import instructions as c
-from hecompile.circuits.ckks.machine import PORTION_BYTES
-from hecompile.common.arrays import Floats
-from hecompile.crypto.ring.profile import CPU
-from hecompile.crypto.rlwe.wire import packed_bytes
 
 _TILE_BYTES = 2 << 20
 
 
-@dataclass(frozen=True)
-class Brief:
-    """What every plan for a model has to meet."""
-
-    batch_size: int
-    security: int
-    memory_bytes: int
-    public_key: bool
-    limits: Mapping[str, float]
-    fillers: Mapping[str, Floats]
-
-
-@dataclass(frozen=True)
-class Estimate:
-    circuit: c.Circuit
-    figures: Figures
-    cost: float
-    """The server's time, with the client's and the bytes sent weighed in."""
-    least_memory_bytes: int
-
-
 @dataclass(frozen=True, eq=False)
 class Plan:
-    brief: Brief
-    network: Network
+    """A ring, a layout for every operation, and a level for every stage."""
+
+    problem: Problem
     frame: Frame
     choices: Mapping[Operation, Choice]
-    stages: Mapping[Operation, int]
-    needs: Needs
-    ladder: Ladder
-    levels: Sequence[int]
-    """Of each stage."""
-    bootstrapper: Bootstrapper | None = None
-    bundle_capacity: int = 0
-    """The features that values may share a bootstrap in, if they do."""
+    scales: RequiredScales
+    chain: ModulusChain
+    bootstrapping: Bootstrapping | None = None
+    excess: float = 0.0
+    """How many times too large its error is expected to be; 0 if it should do."""
+    given_keys: Sequence[c.SizedKey] | None = None
+    """The keys to make do with, if the client has made them already."""
 
     @cached_property
-    def sketch(self) -> Estimate:
-        return self.build(sketch=True)
+    def sketch(self) -> PricedCircuit:
+        return self.build(Fidelity.SKETCH)
+
+    @property
+    def fits(self) -> bool:
+        return self.sketch.least_memory_bytes <= self.problem.memory_bytes
+
+    @property
+    def rank(self) -> tuple[float, float, float]:
+        """Lower is better: fitting in memory counts first, then precision, then cost."""
+        return 0 if self.fits else self.sketch.least_memory_bytes, self.excess, self.sketch.cost
+
+    @cached_property
+    def _levels(self) -> Sequence[int]:
+        """Of each stage."""
+        return (
+            self.bootstrapping.levels if self.bootstrapping else range(self.problem.depth, -1, -1)
+        )
 
     def _highest_reads(self, operations: Iterable[Operation]) -> dict[Operation, int]:
         highest: dict[Operation, int] = {}
         for operation in operations:
-            level = self.levels[self.stages[operation]] + 1
+            level = self._levels[self.problem.stages[operation]] + 1
             highest |= {source: max(highest.get(source, 0), level) for source in operation.sources}
         return highest
 
     def _runs(self) -> list[list[Operation]]:
-        """A bundle needs all its values at once, so what lies between two cuts goes together."""
-        if not self.bundle_capacity:
-            return [list(self.stages)]
-        cuts = np.cumsum(np.diff(self.levels, prepend=self.levels[0] + 1) >= 0)
+        """The operations between each cut and the next. A bundle needs all its values at once."""
+        cuts = np.cumsum(np.diff(self._levels, prepend=self._levels[0] + 1) >= 0)
         runs: list[list[Operation]] = [[] for _ in range(cuts[-1] + 1)]
-        for operation, stage in self.stages.items():
+        for operation, stage in self.problem.stages.items():
             runs[cuts[stage]].append(operation)
         return runs
 
-    def _emit(self, rates: Rates, sketch: bool) -> Emitter:
-        top = len(self.ladder.rungs) - 1
-        emitter = Emitter(self.ladder, rates, self.frame.stride, sketch, self.needs)
-        highest = self._highest_reads(self.stages)
-        for run in self._runs():
-            if self.bundle_capacity:
-                earlier = {o: n for o, n in self._highest_reads(run).items() if o in emitter.values}
-                refresh_together(emitter, earlier, self.bundle_capacity)
+    def _leveled(self, keys: KeyChooser) -> Leveler:
+        stages, way = self.problem.stages, self.bootstrapping
+        leveler = Leveler(self.chain, keys, iterates=bool(way and way.iterates))
+        highest, capacity = (self._highest_reads(stages), way.bundle_capacity) if way else ({}, 0)
+        for run in self._runs() if capacity else [list(stages)]:
+            if capacity:
+                earlier = {o: n for o, n in self._highest_reads(run).items() if o in leveler.latest}
+                bootstrap_together(leveler, earlier, capacity)
             for operation in run:
                 choice = self.choices[operation]
                 if operation.sources:
-                    emitter.compute(operation, choice, self.levels[self.stages[operation]])
+                    leveler.compute(operation, choice, self._levels[stages[operation]])
                 else:
-                    level = highest.get(operation, top) if self.bootstrapper else top
-                    emitter.receive(operation, operation.node, choice.layout, level)
-        return emitter
+                    leveler.add(
+                        Value(operation, choice.layout, highest.get(operation, leveler.top))
+                    )
+        return leveler
 
-    def _parameters(self, main: c.Block, blocks: list[c.Block]) -> c.Parameters:
-        ring = self.ladder.ring
-        keys = c.sized_keys(blocks, ring.slots)
-        special = max([sized.key.special for sized in keys] + [int(self.brief.public_key)])
-        inputs, outputs = {}, {}
+    def _inputs(self, main: c.Block) -> dict[str, c.Port]:
+        ports = {}
         for step in main.instructions:
             if isinstance(step, c.Receive):
-                held = self.network.inputs[step.name]
-                presentation = self.choices[held.operation].presentation
-                assert presentation
-                sizes = (step.result.limbs, step.result.scale)
-                inputs[step.name] = c.Port(
-                    presentation.table(), held.unit, *sizes, presentation.paired
+                value, shape = self.problem.network.inputs[step.name], step.result
+                sent = self.choices[value.operation].presentation
+                assert sent
+                ports[step.name] = c.Port(
+                    sent.table(), value.unit, shape.limbs, shape.scale, sent.paired
                 )
-        for name, held in self.network.outputs.items():
-            shape = main.instructions[main.outputs[name]].result
-            elements = self.choices[held.operation].layout.elements()
-            outputs[name] = c.Port(elements, held.unit, shape.limbs, shape.scale)
+        return ports
+
+    def _output(self, name: str, shape: c.Shape, bootstraps: bool) -> tuple[c.Port, float]:
+        """An output's port, and its limit: as generous as its modulus has room for."""
+        value, sizes = self.problem.network.outputs[name], self.problem.ranges[name]
+        layout, stride = self.choices[value.operation].layout, self.frame.stride
+
+        def room(limbs: int) -> float:
+            return log2(prod(self.chain.ring.basis(limbs))) - log2(shape.scale)
+
+        # A large value disturbs the rows that it touches, and a bootstrap distorts it.
+        is_strict = bootstraps or self.frame.in_runs
+        limit = sizes.least_limit if is_strict else sizes.limit(room(shape.limbs), layout, stride)
+        limbs = shape.limbs
+        # Spare limbs only serve to keep a diverged row from voiding the rest of its chunk.
+        if bootstraps or self.frame.rows == 1 or self.problem.is_proven:
+            while limbs > 1 and room(limbs - 1) >= sizes.headroom(limit, layout, stride):
+                limbs -= 1
+        return c.Port(layout.elements(), value.unit, limbs, shape.scale), 2.0**limit
+
+    def _parameters(self, main: c.Block, bootstrap: c.BootstrapProcedure | None) -> c.Parameters:
+        ring, target = self.chain.ring, self.problem.target
+        if self.given_keys is None:
+            keys = c.sized_keys([main, bootstrap.block] if bootstrap else [main], ring.slots)
+            special = max([sized.key.special for sized in keys] + [int(target.public_key)])
+            ring = replace(ring, special=ring.special[:special])
+        else:
+            keys = tuple(self.given_keys)
+        outputs = {
+            name: self._output(name, main.instructions[index].result, bool(bootstrap))
+            for name, index in main.outputs.items()
+        }
         tile = ring.degree
         if self.frame.features == 1:
             widest = max(step.result.count for step in main.instructions)
             while tile > 64 and (tile * widest * 24 > _TILE_BYTES or tile == ring.degree):
                 tile //= 2
         return c.Parameters(
-            replace(ring, special=ring.special[:special]),
-            self.brief.security,
-            self.frame.rows,
-            self.frame.stride,
-            tile,
-            keys,
-            inputs,
-            outputs,
-            {n: self.brief.limits[n] / port.unit.min() for n, port in outputs.items()},
-            self.brief.fillers,
-            self.brief.public_key,
+            ring=ring,
+            security=target.security,
+            rows=self.frame.rows,
+            stride=self.frame.stride,
+            tile=tile,
+            keys=keys,
+            inputs=self._inputs(main),
+            outputs={name: port for name, (port, _) in outputs.items()},
+            limits={name: limit for name, (_, limit) in outputs.items()},
+            fillers=self.problem.fillers if self.frame.rows > 1 else {},
+            public_key=target.public_key,
         )
 
-    def build(self, sketch: bool) -> Estimate:
-        ring, rates = self.ladder.ring, Rates(self.ladder.ring)
-        emitter = self._emit(rates, sketch)
-        main = emitter.block({name: held.operation for name, held in self.network.outputs.items()})
-        refreshes = sum(s.result.count for s in main.instructions if isinstance(s, c.Bootstrap))
-        refresh = self.bootstrapper.emit(rates, sketch) if self.bootstrapper and refreshes else None
-        parameters = self._parameters(main, [main, *([refresh.block] if refresh else [])])
-        one = costs.price_block(rates, refresh.block, ring.degree)[0] if refresh else Price(0)
-        whole, times = costs.price_block(rates, main, parameters.tile, one)
-
-        def wire_bytes(ports: Mapping[str, c.Port]) -> int:
-            sizes = ((port.count, ring.basis(port.limbs)) for port in ports.values())
-            return sum(packed_bytes(count, ring.degree, primes) for count, primes in sizes)
-
-        chunks = -(-self.brief.batch_size // self.frame.rows)
-        request, response = wire_bytes(parameters.inputs), 2 * wire_bytes(parameters.outputs)
-        keys = sum(
-            rates.key_bytes(key.limbs, key.key.special, key.key.slack) for key in parameters.keys
-        )
-        # Whole stacks of a full batch are too large for the pool to keep their pages.
-        idle = CPU.idle_bytes // 8 if self.frame.features == 1 else CPU.idle_bytes
-        working = whole.scratch_bytes + min(whole.scratch_bytes // 2, idle)
-        weights = whole.weight_bytes + one.weight_bytes
-        stored = sum(
-            term.diagonals.nbytes + term.products.nbytes
-            for block in [main, *([refresh.block] if refresh else [])]
-            for step in block.instructions
-            if isinstance(step, c.Diagonals)
-            for term in step.terms
-        )
-        fixed = costs.BASE_BYTES + keys + request + response + stored
-        wanted = parameters.expanded_key_bytes + weights
-        if fixed + working + wanted > self.brief.memory_bytes:
-            working += 2 * PORTION_BYTES
-        cache = max(0, self.brief.memory_bytes - fixed - working)
-        # What the cache cannot hold is made again at each use; keys have first claim on it.
-        missing = float(np.clip((wanted - cache) / max(weights, 1), 0, 1))
-        uses = whole.weight_bytes + one.weight_bytes * refreshes * (
-            cache < wanted - whole.weight_bytes
-        )
-        seconds = chunks * (whole.seconds + rates.encode(missing * uses / 8))
-        seconds *= 1.5 if cache < parameters.expanded_key_bytes else 1
-        sent = sum(port.count * rates.request(port.limbs) for port in parameters.inputs.values())
-        cost = seconds + chunks * (sent + response * costs.REQUEST_BYTE) + keys * costs.KEY_BYTE
-        cost += max(0, min(weights, cache) - costs.FREE_WEIGHT_BYTES) * costs.WEIGHT_BYTE
-        typical, spent = seconds * costs.TYPICAL_SHARE, defaultdict[str, float](float)
-        for node, time in zip(emitter.nodes, times, strict=True):
-            spent[node] += time * typical / whole.seconds
-        depths = {operation.node: stage for operation, stage in self.stages.items()}
-        figures = Figures(
-            depth=max(self.stages.values()),
-            request_bytes=chunks * request,
-            response_bytes=chunks * response,
-            evaluation_key_bytes=keys,
-            estimated_seconds=typical,
-            estimated_memory_bytes=fixed + working + min(cache, wanted),
-            layers=tuple(LayerCost(node, depths[node], time) for node, time in spent.items()),
-            parameters={
-                "ring_degree": ring.degree,
-                "modulus_bits": parameters.ring.modulus_bits,
-                "primes": len(ring.primes),
-                "rows_per_ciphertext": self.frame.rows,
-                "switching_keys": len(parameters.keys),
-                "bootstraps": refreshes,
-            },
-        )
-        circuit = c.Circuit(parameters, main, refresh, working, cache)
-        return Estimate(circuit, figures, cost, fixed + working)
+    def build(self, fidelity: Fidelity = Fidelity.ROUNDED) -> PricedCircuit:
+        problem, way = self.problem, self.bootstrapping
+        keys = KeyChooser(PriceList(self.chain.ring, problem.profile), self.given_keys)
+        leveler, precision = self._leveled(keys), Precision(self.scales, problem.gains)
+        outputs = {n: leveler.latest[v.operation] for n, v in problem.network.outputs.items()}
+        selector = Selector(self.chain, self.frame.stride, problem.profile, fidelity, precision)
+        steps = emit(leveler.values, outputs, selector, keys)
+        main, bootstrap = steps.block(), None
+        if way and any(isinstance(step, c.Bootstrap) for step in main.instructions):
+            is_shared = fidelity is Fidelity.SKETCH and self.given_keys is None
+            bootstrap = (
+                way.bootstrapper.sketch if is_shared else way.bootstrapper.procedure(keys, fidelity)
+            )
+        circuit = c.Circuit(self._parameters(main, bootstrap), main, bootstrap, 0, 0)
+        return price_circuit(circuit, [step.node for step in steps.order], keys.prices, problem)

@@ -11,18 +11,21 @@ import numpy as np
 
 from hecompile.analysis.channels import mapped
 from hecompile.backends.ckks import maps
+from hecompile.backends.ckks.chebyshev import ChebyshevBasis
 from hecompile.backends.ckks.maps import Map, Weights
-from hecompile.backends.ckks.operations import Operation, chebyshev_series, in_order
+from hecompile.backends.ckks.operations import Operation, in_order, with_early_sinks
 from hecompile.common.arrays import Floats, Indices
 from hecompile.errors import ModelError
 from hecompile.ir.factors import Convolution
 from hecompile.ir.graph import Add, Graph, Input, Linear, Multiply, Polynomial
 
 _SMALLEST, _LARGEST = 2.0**-200, 2.0**200
+_MOST_DRIFT = 2.0**10  # of a product's size from its unit, before a level is spent on it
+_LEAST_UNIT = 32  # of an output, in allowances
 
 
 @dataclass(frozen=True)
-class Held:
+class ScaledValue:
     """A value of the graph, which is `unit` times an operation's."""
 
     operation: Operation
@@ -31,11 +34,18 @@ class Held:
 
 @dataclass(frozen=True)
 class Network:
+    """A graph as operations, in the order of evaluation."""
+
     operations: list[Operation]
-    inputs: Mapping[str, Held]
-    outputs: Mapping[str, Held]
+    inputs: Mapping[str, ScaledValue]
+    outputs: Mapping[str, ScaledValue]
     shapes: Mapping[str, tuple[int, ...]]
     """Each input's shape, as its first convolution sees it."""
+    nodes: Mapping[str, ScaledValue]
+    """The graph's nodes that have an operation of their own."""
+    bases: list[ChebyshevBasis]
+    arranged: frozenset[str]
+    """The nodes whose maker has ordered their elements for the slots already."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +75,22 @@ def _by_channel(sizes: Floats, channel: Indices) -> Floats:
     return _power_of_two(largest)[channel]
 
 
+def _sole_power(node: Polynomial) -> int:
+    """`m` if the polynomial is T_m in every channel, and otherwise 0."""
+    is_sole = (node.coefficients[:, -1] == 1).all() and not node.coefficients[:, :-1].any()
+    return int(node.coefficients.shape[1] - 1) if is_sole else 0
+
+
 class _Translator:
-    def __init__(self, graph: Graph, sizes: Mapping[str, Floats], growth: float) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        sizes: Mapping[str, Floats],
+        allowances: Mapping[str, Floats],
+        growth: float,
+    ) -> None:
         self._graph, self._sizes, self._growth = graph, sizes, growth
+        self._allowances = {node: allowances[key] for key, node in graph.outputs.items()}
         self._uses = graph.use_counts()
         nodes = graph.nodes.values()
         self._fitted = {node.source for node in nodes if isinstance(node, Polynomial)}
@@ -75,11 +98,18 @@ class _Translator:
         self._gates = {s for node in products if node.left != node.right for s in node.sources}
         self._open: dict[str, _Sum] = {}
         self._channel: dict[str, Indices] = {}
-        self.held: dict[str, Held] = {}
+        self._restored: dict[str, ScaledValue] = {}
+        self.held: dict[str, ScaledValue] = {}
+        self.bases: dict[str, ChebyshevBasis] = {}
         for name, node in graph.nodes.items():
             if isinstance(node, Input):
-                self.held[name] = Held(Operation(name, node.size), self._input_unit(name))
+                self.held[name] = ScaledValue(Operation(name, node.size), self._input_unit(name))
                 self._channel[name] = np.zeros(node.size, np.int64)
+                continue
+            if isinstance(node, Polynomial) and (degree := _sole_power(node)):
+                power = self._basis(node.source).power(degree, name)
+                self.held[name] = ScaledValue(power, np.ones(node.size))
+                self._channel[name] = node.channel
                 continue
             self._open[name] = self._sum(name)
             self._channel[name] = self._open[name].channel
@@ -104,9 +134,12 @@ class _Translator:
             return value.unit
         # An output that calibration left quiet may still be as large as its weights allow.
         norms = [w.row_norms() if isinstance(w, Map) else np.abs(w) for _, w in value.terms]
-        unit = _by_channel(np.maximum(sizes, np.max(norms, axis=0) / 8), value.channel)
-        if name in self._graph.outputs.values():
-            return np.full(len(unit), unit.max())
+        sizes = np.maximum(sizes, np.max(norms, axis=0) / 8)
+        if name in self._allowances and self._uses[name] == 1:
+            # Every slot gets the same noise, so the units follow what each column can bear.
+            allowed = _power_of_two(self._allowances[name])
+            return allowed * _power_of_two(np.max(sizes / allowed, initial=_LEAST_UNIT))
+        unit = _by_channel(sizes, value.channel)
         weights = value.terms[0][1]
         grains = weights.grains if len(value.terms) == 1 and isinstance(weights, Map) else None
         if grains is not None and grains.any():
@@ -114,12 +147,12 @@ class _Translator:
             return np.where(grains > 0, grains * stretch, unit)
         return unit
 
-    def _finish(self, name: str, value: _Sum, unit: Floats) -> Held:
+    def _finish(self, name: str, value: _Sum, unit: Floats) -> ScaledValue:
         terms = tuple((source, _scaled(weights, 1 / unit)) for source, weights in value.terms)
         bias = value.bias / unit if value.bias.any() else None
-        return Held(Operation(name, len(unit), value.products, terms, bias), unit)
+        return ScaledValue(Operation(name, len(unit), value.products, terms, bias), unit)
 
-    def close(self, name: str) -> Held:
+    def close(self, name: str) -> ScaledValue:
         if name not in self.held:
             value, sizes = self._open.pop(name), self._sizes[name]
             is_plain = value.unit is None and self._is_near_one(name)
@@ -130,6 +163,26 @@ class _Translator:
     def _reopened(self, name: str) -> _Sum:
         held = self.close(name)
         return _Sum(self._channel[name], 0 * held.unit, ((held.operation, held.unit),))
+
+    def _factor(self, name: str) -> ScaledValue:
+        """An operand of a product. In a chain of products, units drift away from the values."""
+        held, sizes = self.close(name), self._sizes[name]
+        share = (sizes / held.unit).max()
+        if not (held.operation.products and share) or 1 / _MOST_DRIFT < share < _MOST_DRIFT:
+            return held
+        if name not in self._restored:
+            unit = _by_channel(sizes, self._channel[name])
+            self._restored[name] = self._finish(name, self._reopened(name), unit)
+        return self._restored[name]
+
+    def _basis(self, name: str) -> ChebyshevBasis:
+        """The powers of a node, which all its polynomials share."""
+        if name not in self.bases:
+            x = self.close(name)
+            if (x.unit != 1).any():
+                x = self._finish(name, self._reopened(name), np.ones(len(x.unit)))
+            self.bases[name] = ChebyshevBasis(x.operation)
+        return self.bases[name]
 
     def _take(self, name: str) -> _Sum:
         return self._open.pop(name) if name in self._open else self._reopened(name)
@@ -144,7 +197,7 @@ class _Translator:
             case Add():
                 return self._add(node)
             case Multiply():
-                a, b = self.close(node.left), self.close(node.right)
+                a, b = self._factor(node.left), self._factor(node.right)
                 product = ((a.operation, b.operation, 1),)
                 return _Sum(self._channel[node.left], 0 * a.unit, (), product, a.unit * b.unit)
             case Polynomial():
@@ -177,14 +230,12 @@ class _Translator:
         return _Sum(channel, a.bias + b.bias, a.terms + b.terms, a.products + b.products, unit)
 
     def _polynomial(self, name: str, node: Polynomial) -> _Sum:
-        x, ones = self.close(node.source), np.ones(node.size)
-        if (x.unit != 1).any():
-            x = self._finish(name, self._reopened(node.source), ones)
+        ones = np.ones(node.size)
         unit = ones if self._is_near_one(name) else _by_channel(self._sizes[name], node.channel)
         channel_units = np.ones((len(node.coefficients), 1))
         channel_units[node.channel, 0] = unit
-        series = chebyshev_series(
-            x.operation, name, node.coefficients / channel_units, node.channel
+        series = self._basis(node.source).series(
+            name, node.coefficients / channel_units, node.channel
         )
         assert series.bias is not None
         terms = tuple((source, _scaled(weights, unit)) for source, weights in series.terms)
@@ -200,10 +251,17 @@ def _seen_shape(graph: Graph, name: str) -> tuple[int, ...]:
     return graph.nodes[name].shape
 
 
-def translate(graph: Graph, sizes: Mapping[str, Floats], growth: float) -> Network:
+def translate(
+    graph: Graph, sizes: Mapping[str, Floats], allowances: Mapping[str, Floats], growth: float
+) -> Network:
     """`sizes` are the largest magnitudes of each node; `growth` is as in `maps.split`."""
-    translator = _Translator(graph, sizes, growth)
+    translator = _Translator(graph, sizes, allowances, growth)
     inputs = {name: translator.held[name] for name in graph.inputs}
     outputs = {key: translator.close(name) for key, name in graph.outputs.items()}
     operations = in_order(held.operation for held in (*inputs.values(), *outputs.values()))
-    return Network(operations, inputs, outputs, {name: _seen_shape(graph, name) for name in inputs})
+    shapes = {name: _seen_shape(graph, name) for name in inputs}
+    bases = list(translator.bases.values())
+    arranged = frozenset(name for name, node in graph.nodes.items() if node.known_range)
+    return Network(
+        with_early_sinks(operations), inputs, outputs, shapes, translator.held, bases, arranged
+    )

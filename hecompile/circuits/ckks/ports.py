@@ -38,12 +38,6 @@ def filler(parameters: Parameters, name: str, rows: Floats) -> Floats:
     return parameters.fillers.get(name, rows[0])
 
 
-def features(parameters: Parameters, name: str, rows: Floats) -> Floats:
-    """As `held`, for a chunk that has been filled up."""
-    padding = np.tile(filler(parameters, name, rows), (parameters.rows - len(rows), 1))
-    return held(parameters, name, np.concatenate([rows, padding]))
-
-
 def input_slots(parameters: Parameters, name: str, rows: Floats) -> Callable[[slice], NDArray[Any]]:
     """For one chunk, a function from some of an input's ciphertexts to their slots' values.
 
@@ -134,8 +128,3 @@ def decode(parameters: Parameters, coefficients: Mapping[str, Floats], rows: int
         is_void |= not np.abs(scaled).max() <= largest_coefficient(parameters, name)
     lost = spoiled(parameters, diverged(parameters, slots)) | is_void
     return answers(parameters, slots, lost[:rows])
-
-
-def read_outputs(parameters: Parameters, slots: Slots, rows_touch: bool) -> Values:
-    lost = diverged(parameters, slots)
-    return answers(parameters, slots, lost | rows_touch & (np.roll(lost, 1) | np.roll(lost, -1)))

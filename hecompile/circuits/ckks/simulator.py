@@ -76,13 +76,16 @@ def _longest_periods(block: c.Block) -> list[int]:
 
 
 class _Simulation:
-    """The circuit on one block of rows."""
+    """The circuit on one block of rows, which starts at row `first`."""
 
-    def __init__(self, circuit: c.Circuit, inputs: Values, seed: int, is_noisy: bool) -> None:
+    def __init__(
+        self, circuit: c.Circuit, inputs: Values, first: int, seed: int, is_noisy: bool
+    ) -> None:
         self._circuit, self._inputs, self._is_noisy = circuit, inputs, is_noisy
         self._ring, self._steps = circuit.parameters.ring, circuit.main.instructions
         self._features = self._ring.slots // circuit.parameters.rows
-        self._random = np.random.default_rng(seed)
+        self._random = np.random.default_rng([first, seed, 1])
+        self._of_weights = np.random.default_rng(first)
         rows = len(next(iter(inputs.values())))
         self._even = np.ones(rows)
         # Rounding noise is multiplied by the secret, which is larger in some slots than others.
@@ -107,11 +110,12 @@ class _Simulation:
                     del values[source]
         return {name: values[index] for name, index in main.outputs.items()}
 
-    def _disturb(self, x: Floats, sizes: Floats) -> Floats:
+    def _disturb(self, x: Floats, sizes: Floats, of_weights: bool = False) -> Floats:
         """Add noise of these sizes, one for each row, in place."""
-        if self._is_noisy:
+        if self._is_noisy and sizes.any():
+            random = self._of_weights if of_weights else self._random
             flat, pool = x.reshape(-1, len(sizes)), _normal_pool()
-            offsets = self._random.integers(len(pool) - len(sizes), size=len(flat))
+            offsets = random.integers(len(pool) - len(sizes), size=len(flat))
             _add_noise()(flat, sizes, pool, offsets)
         return x
 
@@ -184,6 +188,7 @@ class _Simulation:
             for plane, weights in planes:
                 weights = weights.astype(np.float64, copy=False)
                 _add_products()(out, plane, weights, term.starts, term.products, *steps)
+        out, variance = self._disturb(out, np.sqrt(variance), of_weights=True), 0 * variance
         if step.special or step.limbs > shape.limbs:
             variance += (share * self._rounding(shape)) ** 2
         if turns := (len(step.giants) - (step.giants[0] == 0) + 1) * width // shape.period - 1:
@@ -219,19 +224,25 @@ def _lost_in_chunks(circuit: c.Circuit, inputs: Values, slots: ports.Slots) -> p
     if missing := -total % parameters.rows:
         first = total - total % parameters.rows
         row = {n: ports.filler(parameters, n, rows[first:])[None] for n, rows in inputs.items()}
-        padding = _Simulation(circuit, row, total, is_noisy=True).outputs(0, 1)
+        padding = _Simulation(circuit, row, total, 0, is_noisy=True).outputs(0, 1)
         slots = {n: np.dstack([slots[n], padding[n].repeat(missing, axis=2)]) for n in slots}
     void = np.repeat(_overflows(parameters, slots), parameters.rows)
     return (ports.spoiled(parameters, ports.diverged(parameters, slots)) | void)[:total]
 
 
 def simulate(
-    circuit: c.Circuit, inputs: Values, *, in_chunks: bool = False, is_noisy: bool = True
+    circuit: c.Circuit,
+    inputs: Values,
+    *,
+    in_chunks: bool = False,
+    is_noisy: bool = True,
+    seed: int = 0,
 ) -> Values:
     """The circuit's outputs, with NaN in the rows that diverge.
 
     With `in_chunks`, the rows that decryption would lose beside those are NaN too. Unless it
-    `is_noisy`, the only error is that of the weights that the circuit holds.
+    `is_noisy`, the only error is that of the weights that the circuit holds. The `seed` stands
+    for the keys and the encryption's randomness; the error of rounding weights does not follow it.
     """
     parameters, total = circuit.parameters, len(next(iter(inputs.values())))
     widest = max(step.result.count * step.result.period for step in circuit.main.instructions)
@@ -245,7 +256,7 @@ def simulate(
     with np.errstate(all="ignore"):
         for start in range(0, total, group):
             blocks = [
-                _Simulation(circuit, rows(first, block), first, is_noisy).outputs(
+                _Simulation(circuit, rows(first, block), first, seed, is_noisy).outputs(
                     first // block, -(-total // block)
                 )
                 for first in range(start, min(start + group, total), block)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hecompile.circuits.ckks import instructions as c
-from hecompile.crypto.ring.ring import MAX_TERMS, SPARSE_DEGREE, Ring
+from hecompile.crypto.ring.ring import MAX_TERMS, Ring
 from hecompile.errors import FileError
 
 _MOST_KEYS = 10_000
@@ -37,25 +37,13 @@ def _are_starts(starts: NDArray[Any], count: int, total: int) -> bool:
     return is_shaped and bool((np.diff(starts) >= 0).all())
 
 
-def _fits(ring: Ring, sized: c.SizedKey) -> bool:
-    special = sized.key.special
-    if not (1 <= sized.limbs <= len(ring.primes) and 1 <= special <= len(ring.special)):
-        return False
-    digits = sized.digits(ring)
-    return max(len(digits), special, *(stop - start for start, stop in digits)) <= MAX_TERMS
-
-
 def _check_key(parameters: c.Parameters, sized: c.SizedKey) -> None:
     ring, key = parameters.ring, sized.key
     _require(key.purpose in _PURPOSES and 0 <= key.slack <= ring.modulus_bits, "a kind of key")
     is_rotation = key.purpose == c.ROTATE
     _require(0 < key.step < ring.slots if is_rotation else key.step == 0, "a key's rotation")
-    _require(_fits(ring, sized), "a key's size")
-    if key.purpose == c.TO_SPARSE:
-        # Under any larger modulus or smaller ring, this key would give the secret away.
-        is_analysed = (ring.degree, parameters.security) == (SPARSE_DEGREE, 128)
-        is_least = (key, sized.limbs) == (c.Key(c.TO_SPARSE, 1), 1)
-        _require(is_analysed and is_least, "an unsafe bootstrapping key")
+    _require(sized.fits(ring), "a key's size")
+    _require(sized.is_safe(ring, parameters.security), "an unsafe bootstrapping key")
 
 
 def _check_port(parameters: c.Parameters, port: c.Port) -> None:

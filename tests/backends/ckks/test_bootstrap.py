@@ -7,10 +7,12 @@ import pytest
 
 from hecompile.backends.ckks.bootstrap import procedure as bootstrap
 from hecompile.backends.ckks.bootstrap.placement import place
+from hecompile.backends.ckks.bootstrap.standalone import bootstrap_only
 from hecompile.backends.ckks.layout.layouts import Frame
-from hecompile.backends.ckks.lower import lower, searches
-from hecompile.backends.ckks.precision.stages import Stage
-from hecompile.backends.ckks.precision.value_ranges import Study
+from hecompile.backends.ckks.lower import Lowering, lower
+from hecompile.backends.ckks.planner import Planner
+from hecompile.backends.ckks.precision.stages import Margins, Stage
+from hecompile.backends.ckks.search import best
 from hecompile.circuits.ckks.instructions import Circuit
 from hecompile.circuits.ckks.simulator import simulate
 from hecompile.circuits.ckks.verify import check_circuit
@@ -18,7 +20,7 @@ from hecompile.ir.factors import Dense
 from hecompile.ir.graph import Add, Graph, Input, Linear, Polynomial
 from hecompile.ir.interpreter import evaluate
 from hecompile.runtime.formats.records import restore
-from tests.support.ckks import refresh_only, run_encrypted, target_for
+from tests.support.ckks import run_encrypted, target_for
 
 DEGREE, LIMIT = 1024, 1300
 SERIES = np.polynomial.chebyshev.chebinterpolate(lambda x: np.tanh(2 * x) / 4, 7)[None]
@@ -26,7 +28,7 @@ SERIES = np.polynomial.chebyshev.chebinterpolate(lambda x: np.tanh(2 * x) / 4, 7
 
 @pytest.mark.parametrize("slots", [DEGREE // 2, 64, 16])
 def test_precision_and_the_simulators_noise(slots):
-    circuit = refresh_only(DEGREE, slots, levels=3, limit=LIMIT)
+    circuit = bootstrap_only(DEGREE, slots, levels=3, limit=LIMIT)
     x = np.random.default_rng(0).uniform(-1, 1, (512 // slots, slots))
     x[0, :2] = -1, 1
     result, wrap = run_encrypted(circuit, {"x": x})["y"], circuit.bootstrap.wrap
@@ -46,10 +48,29 @@ def test_the_tail_formula_matches_sampling(monkeypatch):
     assert float(bootstrap.failure_probability(1)) == pytest.approx(sampled, rel=0.05)
 
 
+STAGES, LIMBS = [Stage(limb_seconds=1.0) for _ in range(10)], [1, 2, 3, 4, 5]
+CUTS = 100.0 * np.array([0, 2, 2, 1, 2, 2, 1, 2, 2, 0])
+
+
 def test_placement_cuts_where_few_values_cross():
-    stages = [Stage(limb_seconds=1.0) for _ in range(10)]
-    _, levels = place(stages, [0, 2, 2, 1, 2, 2, 1, 2, 2, 0], [1, 2, 3, 4, 5], refresh=100)
-    assert levels == [3, 2, 1, 0, 2, 1, 0, 2, 1, 0]
+    assert place(STAGES, LIMBS, CUTS, 0 * CUTS, 1).levels == [3, 2, 1, 0, 2, 1, 0, 2, 1, 0]
+
+
+def test_placement_pays_to_avoid_a_cut_that_adds_too_much_error():
+    variances = np.where(np.arange(10) == 3, 4.0, 0.01) * (CUTS > 0)
+    found = place(STAGES, LIMBS, CUTS, variances, 1)
+    assert found.levels[3] > 0 and found.error == pytest.approx(0.02**0.5)
+    assert place(STAGES, LIMBS, CUTS, variances, 3).levels[3] == 0
+
+
+def test_no_placement_gets_past_cuts_that_are_all_barred():
+    assert place(STAGES, LIMBS, np.where(CUTS, np.inf, 0), 0 * CUTS, 1) is None
+
+
+def plans_for(graph, target, rows=1, in_runs=False, **margins):
+    (problem,) = Lowering(graph, target).problems
+    frame = Frame(DEGREE // 2, rows, in_runs)
+    return list(Planner(problem).bootstrapped(frame, 1100, Margins(1.0, **margins)))
 
 
 def require_right(graph, circuit, inputs):
@@ -71,9 +92,7 @@ def residual_network(blocks, size=24):
 @pytest.mark.parametrize(("rows", "in_runs"), [(1, False), (32, False), (32, True)])
 def test_a_deep_residual_network(rows, in_runs):
     graph, samples = residual_network(6), {"x": np.random.default_rng(1).uniform(-1, 1, (64, 24))}
-    (search,) = searches(Study(graph, target_for(samples, batch_size=rows)))
-    plans = search.bootstrapped(Frame(DEGREE // 2, rows, in_runs), 1100, 1.0)
-    estimate = min(plans, key=search.rank).build(sketch=False)
+    estimate = best(plans_for(graph, target_for(samples, batch_size=rows), rows, in_runs)).build()
     assert estimate.figures.parameters["bootstraps"] >= 1
     require_right(graph, estimate.circuit, {"x": samples["x"][:2]})
 
@@ -104,12 +123,11 @@ def parallel_chains(sizes, blocks):
 def test_narrow_values_share_a_bootstrap(rows):
     graph = parallel_chains((3, 8, 13, 16), 4)
     samples = {"x": np.random.default_rng(1).uniform(-1, 1, (64, 8))}
-    (search,) = searches(Study(graph, target_for(samples, batch_size=rows)))
-    plans = list(search.bootstrapped(Frame(DEGREE // 2, rows), 1100, 1.0))
-    best = min(plans, key=search.rank)
-    alone = min(p.sketch.figures.parameters["bootstraps"] for p in plans if not p.bundle_capacity)
-    assert 1 <= best.sketch.figures.parameters["bootstraps"] <= alone / 2
-    require_right(graph, best.build(sketch=False).circuit, {"x": samples["x"][: min(rows, 3)]})
+    plans = plans_for(graph, target_for(samples, batch_size=rows), rows)
+    counts = {plan: plan.sketch.figures.parameters["bootstraps"] for plan in plans}
+    alone = min(n for plan, n in counts.items() if not plan.bootstrapping.bundle_capacity)
+    assert 1 <= counts[best(plans)] <= alone / 2
+    require_right(graph, best(plans).build().circuit, {"x": samples["x"][: min(rows, 3)]})
 
 
 @pytest.mark.parametrize(("blocks", "is_bootstrapped"), [(3, False), (20, True)])

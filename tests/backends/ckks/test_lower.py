@@ -7,7 +7,6 @@ import pytest
 
 from hecompile.backends.ckks import costs
 from hecompile.backends.ckks.lower import lower
-from hecompile.backends.ckks.precision.value_ranges import Study
 from hecompile.circuits.ckks.instructions import Circuit
 from hecompile.circuits.ckks.simulator import simulate
 from hecompile.circuits.ckks.verify import check_circuit
@@ -101,7 +100,7 @@ def test_a_wild_row_in_a_run_takes_its_neighbours_with_it(dear_weights):
     rng = np.random.default_rng(0)
     graph = square_network(*dense(rng, 60, 40, 3))
     circuit, x = check(graph, batch_size=128), rng.uniform(-1, 1, (8, 60))
-    x[3] *= 8
+    x[3] *= 16
     result, expected = run_encrypted(circuit, {"x": x})["y"], evaluate(graph, {"x": x})["y"]
     lost = np.isnan(result).all(axis=1)
     assert np.flatnonzero(lost).tolist() == [2, 3, 4]
@@ -188,13 +187,5 @@ def test_powers_of_two_need_fewer_bits():
 
 
 def test_too_little_memory_is_refused():
-    with pytest.raises(ResourceError, match="--batch-size"):
+    with pytest.raises(ResourceError, match=r"--memory 0\.3GB"):
         check(square_network(*dense(np.random.default_rng(0), 8, 4, 2)), memory_bytes=10**6)
-
-
-def test_an_outlier_in_the_sample_does_not_loosen_a_batchs_precision():
-    rows = np.random.default_rng(0).uniform(-1, 1, (500, 4))
-    rows[0] = 10
-    graph = square_network(Dense(np.eye(4)))
-    (allowances,) = Study(graph, target_for({"x": rows}, batch_size=4096)).allowances.values()
-    assert allowances[0] > 1e-2 and allowances[1:].max() < 1.2e-3

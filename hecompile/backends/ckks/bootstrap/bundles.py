@@ -1,4 +1,4 @@
-"""Narrow values side by side in one ciphertext, so that one bootstrap refreshes them all.
+"""Narrow values side by side in one ciphertext, so that one bootstrap serves them all.
 
 Joining them costs a level before the bootstrap, and parting them one after it.
 """
@@ -8,7 +8,7 @@ from itertools import accumulate, groupby
 
 import numpy as np
 
-from hecompile.backends.ckks.emit.emitter import Emitter
+from hecompile.backends.ckks.emit.levels import Leveler
 from hecompile.backends.ckks.layout.layouts import Layout, round_up
 from hecompile.backends.ckks.maps import Weights, combine
 from hecompile.backends.ckks.operations import Operation
@@ -17,7 +17,7 @@ from hecompile.ir.factors import Gather
 
 
 def _groups(layouts: Mapping[Operation, Layout], capacity: int) -> Iterator[list[Operation]]:
-    """Periods are powers of two, so from the longest down they leave no gap."""
+    """Values that fit a ciphertext together. Sorted by their periods, they leave no gap."""
     narrow = sorted(
         (operation for operation, layout in layouts.items() if layout.count == 1),
         key=lambda operation: -layouts[operation].period,
@@ -36,15 +36,15 @@ def _selecting(indices: Indices, size: int) -> Weights:
     return combine([Gather.select(indices, size)], with_taps=False)
 
 
-def refresh_together(emitter: Emitter, wanted: Mapping[Operation, int], capacity: int) -> None:
+def bootstrap_together(leveler: Leveler, wanted: Mapping[Operation, int], capacity: int) -> None:
     """Bring values up to their `wanted` levels, in ciphertexts of `capacity` features.
 
-    A value with no partner is left for the emitter to bootstrap where it is read.
+    A value with no partner is left to be bootstrapped where it is read.
     """
     layouts = {
         operation: value.layout
         for operation, level in wanted.items()
-        if (value := emitter.values[operation]).level < level
+        if (value := leveler.latest[operation]).level < level
     }
     for group in _groups(layouts, capacity):
         if len(group) == 1:
@@ -56,9 +56,11 @@ def refresh_together(emitter: Emitter, wanted: Mapping[Operation, int], capacity
             for index, operation in enumerate(group)
         )
         bundle = Operation(group[0].node, len(owners), (), terms)
-        emitter.compute_as(bundle, _joined([layouts[operation] for operation in group]), 0)
+        leveler.compute_in(
+            bundle, _joined([layouts[operation] for operation in group]), leveler.bootstrap_level
+        )
         for index, operation in enumerate(group):
             own = _selecting(np.flatnonzero(owners == index), bundle.size)
             part = Operation(operation.node, operation.size, (), ((bundle, own),))
-            emitter.compute_as(part, layouts[operation], wanted[operation])
-            emitter.values[operation] = emitter.values[part]
+            leveler.compute_in(part, layouts[operation], wanted[operation])
+            leveler.latest[operation] = leveler.latest[part]

@@ -1,4 +1,4 @@
-"""The bootstrapping circuit, and the ladder that it shares with the model.
+"""The bootstrapping procedure, and the modulus chain that it shares with the model.
 
 Values are real, so the slots go into the coefficients first, at the cheap bottom of the chain.
 After the modulus raise they come back to the slots with multiples of the first prime added, and
@@ -7,32 +7,44 @@ Troncoso-Pastoriza and Hubaux, 2022), which keeps the multiples few.
 """
 
 from fractions import Fraction
-from functools import cache, reduce
+from functools import cache, cached_property, lru_cache, reduce
 from math import comb, factorial, pi, sqrt
 
 import numpy as np
 from numpy.polynomial import chebyshev
 from scipy import sparse
 
-from hecompile.backends.ckks.costs import Rates
-from hecompile.backends.ckks.emit.emitter import Emitter, Value
+from hecompile.backends.ckks import costs
+from hecompile.backends.ckks.chebyshev import ChebyshevBasis
+from hecompile.backends.ckks.costs import Price, PriceList
+from hecompile.backends.ckks.emit.keys import KeyChooser
+from hecompile.backends.ckks.emit.levels import Leveler, Raised, Value
+from hecompile.backends.ckks.emit.passes import emit
+from hecompile.backends.ckks.emit.select import Fidelity, Selector
 from hecompile.backends.ckks.layout.layouts import Frame, contiguous
 from hecompile.backends.ckks.maps import Map
-from hecompile.backends.ckks.operations import Operation, chebyshev_series, in_order
-from hecompile.backends.ckks.precision.modulus_chain import Ladder, PrimePicker, Rung
+from hecompile.backends.ckks.operations import Operation, in_order
+from hecompile.backends.ckks.precision.modulus_chain import Level, ModulusChain, PrimePicker
 from hecompile.backends.ckks.precision.stages import assign_stages
 from hecompile.circuits.ckks import instructions as c
 from hecompile.crypto.ckks import noise
 from hecompile.crypto.ckks.encoding import slot_exponents
+from hecompile.crypto.ring.modular import MAX_PRIME_BITS
+from hecompile.crypto.ring.profile import DeviceProfile
 from hecompile.crypto.ring.ring import SPARSE_WEIGHT, Ring
 from hecompile.crypto.rlwe.wire import INPUT
 
 WRAP = 2.0**9
 """The first prime over the scale. More makes the sine straighter and the noise larger."""
 MOST_MULTIPLES = 13
-PRIME_BITS = 47
+DISTORTION = (2 * pi / WRAP) ** 2 / 6
+"""A value `x` comes back short by this times its cube."""
+WIDEST = WRAP / 16
+"""The largest value that comes back within 3%."""
+MOST_SCALE_BITS = 42
+"""Of the model's levels."""
 
-_BASE_BITS, _ENCODING_BITS = 40, 30
+_BASE_BITS, _ENCODING_BITS, _PRIME_BITS = 40, 30, 47
 _RANGE = MOST_MULTIPLES + 0.3
 _DOUBLINGS, _SINE_DEGREE = 3, 15
 _SINE_LEVELS = 1 + _SINE_DEGREE.bit_length() + _DOUBLINGS
@@ -41,15 +53,20 @@ _FEWEST_SLOTS = 16
 
 
 def failure_probability(slots: int) -> Fraction:
-    """That some slot gets more multiples than the sine covers: an Irwin-Hall tail."""
+    """The chance that some slot gets more multiples than the sine covers: an Irwin-Hall tail."""
     n = SPARSE_WEIGHT + 1
     margin = Fraction(n - 1, 2) - MOST_MULTIPLES
     terms = ((-1) ** k * comb(n, k) * (margin - k) ** n for k in range(int(margin) + 1))
     return Fraction(2 * slots * sum(terms), factorial(n))
 
 
+def noise_size(degree: int) -> float:
+    """The standard deviation of the noise that a bootstrap adds."""
+    return noise.rounding(degree) * _NOISE_GAIN * WRAP / 2.0**_PRIME_BITS
+
+
 def _levels(slots: int) -> int:
-    """Of each Fourier transform."""
+    """The levels that each Fourier transform takes."""
     return -(-(slots.bit_length() - 1) // 5)
 
 
@@ -82,58 +99,69 @@ def _sine(x: Operation) -> Operation:
 
     angle = 2 * pi * _RANGE / 2**_DOUBLINGS
     series = chebyshev.chebinterpolate(lambda y: np.cos(angle * np.sqrt((y + 1) / 2)), _SINE_DEGREE)
-    result = chebyshev_series(doubled(x), x.node, series[None], channel)
+    result = ChebyshevBasis(doubled(x)).series(x.node, series[None], channel)
     for _ in range(_DOUBLINGS):
         result = doubled(result)
     return result
 
 
-class Bootstrapper:
-    """A ring with `levels` for the model, at scales of `bits`, between those of a bootstrap."""
+def model_levels(ring: Ring, slots: int) -> int:
+    """The levels that a ring leaves to the model, between those of a bootstrap."""
+    return len(ring.primes) - 1 - 2 * _levels(slots) - _SINE_LEVELS
 
-    def __init__(self, degree: int, slots: int, levels: int, bits: float, limit: int) -> None:
-        self._slots, self._levels, picker = slots, levels, PrimePicker(degree)
-        transform = _levels(slots)
-        primes = [picker.above(_BASE_BITS)]
-        scales = [primes[0] / WRAP]
-        for step in range(transform):
-            primes.append(picker.above(_ENCODING_BITS + max(0, bits - 31) / transform))
-            scales.append(scales[0] * (2**bits / scales[0]) ** ((step + 1) / transform))
-        for _ in range(levels):
-            primes.append(picker.above(bits))
-            scales.append(sqrt(scales[-1] * primes[-1]))
-        lower = tuple(Rung(limbs, scale) for limbs, scale in enumerate(scales, 1))
+
+@lru_cache(256)
+def ring_for(
+    degree: int, slots: int, levels: int, bits: float, headroom: float, limit: int
+) -> Ring:
+    """A ring with `levels` for the model at scales of `bits`, the lowest with `headroom` bits."""
+    picker, transform = PrimePicker(degree), _levels(slots)
+    encoding = max(
+        _ENCODING_BITS + max(0, bits - 31) / transform, (bits + headroom - _BASE_BITS) / transform
+    )
+    sizes = [_BASE_BITS, *[min(encoding, MAX_PRIME_BITS)] * transform, *[bits] * levels]
+    primes = [picker.above(size) for size in sizes]
+    primes += [picker.below(_PRIME_BITS) for _ in range(_SINE_LEVELS + transform)]
+    return Ring(degree, tuple(primes), picker.special(primes, limit, 0))
+
+
+class Bootstrapper:
+    """The procedure for `slots` values in a ring from `ring_for`, and the model's `chain` there."""
+
+    def __init__(self, ring: Ring, slots: int, profile: DeviceProfile) -> None:
+        self.ring, self._slots, self._prices = ring, slots, PriceList(ring, profile)
+        transform, primes = _levels(slots), ring.primes
+        first, model = primes[0] / WRAP, transform + 1 + model_levels(ring, slots)
+        growth = primes[transform + 1] / first
+        scales = [first * growth ** (step / transform) for step in range(transform + 1)]
+        for prime in primes[transform + 1 : model]:
+            scales.append(sqrt(scales[-1] * prime))
+        lower = tuple(Level(limbs, scale) for limbs, scale in enumerate(scales, 1))
         # The sine leaves 2 pi / WRAP times the value; a change of scale makes that up for free.
         scales = [scales[-1] * WRAP / (2 * pi)]
-        for step in range(_SINE_LEVELS + transform):
-            primes.append(picker.below(PRIME_BITS))
-            scales.append(sqrt(scales[-1] * primes[-1]) if step < _SINE_LEVELS else scales[-1])
+        for step, prime in enumerate(primes[model:]):
+            scales.append(sqrt(scales[-1] * prime) if step < _SINE_LEVELS else scales[-1])
         scales[-1] = primes[0] * _RANGE
-        upper = tuple(Rung(limbs, scale) for limbs, scale in enumerate(scales, len(lower)))
-        self.ring = Ring(degree, tuple(primes), picker.special(primes, limit, 0))
-        self.ladder = Ladder(self.ring, lower[transform:])
-        self._whole = Ladder(self.ring, lower[: transform + 1] + upper)
+        upper = tuple(Level(limbs, scale) for limbs, scale in enumerate(scales, len(lower)))
+        self.chain = ModulusChain(ring, lower[transform:])
+        self._own_chain = ModulusChain(ring, lower[: transform + 1] + upper)
 
-    def emit(self, rates: Rates, sketch: bool) -> c.BootstrapProcedure:
+    @cached_property
+    def sketch(self) -> c.BootstrapProcedure:
+        return self.procedure(KeyChooser(self._prices), Fidelity.SKETCH)
+
+    @cached_property
+    def price(self) -> Price:
+        return costs.price_block(self._prices, self.sketch.block, self.ring.degree)[0]
+
+    def procedure(self, keys: KeyChooser, fidelity: Fidelity) -> c.BootstrapProcedure:
         slots, transform = self._slots, _levels(self._slots)
-        layout, emitter = contiguous(slots, Frame(slots, 1)), Emitter(self._whole, rates, 1, sketch)
-
-        def compute(
-            operation: Operation, level: int, folds: tuple[int, ...] = (), conjugate: bool = False
-        ) -> Operation:
-            emitter.compute_as(operation, layout, level, folds, conjugate)
-            return operation
-
-        x = Operation(INPUT, slots)
-        emitter.receive(x, INPUT, layout, transform)
+        layout, leveler = contiguous(slots, Frame(slots, 1)), Leveler(self._own_chain, keys)
         to_coefficients, to_slots = _fourier_maps(slots)
-        for step, weights in enumerate(to_coefficients, 1):
-            x = compute(Operation(INPUT, slots, (), ((x, weights),)), transform - step)
-        top = len(self._whole.rungs) - 1
-        shape = emitter.resting(layout, top)
-        raised = c.Raise(emitter.values[x].index, emitter.best_special(shape.limbs), result=shape)
-        x = Operation(INPUT, slots)
-        emitter.values[x] = Value(emitter.add(raised), top, layout)
+        x = leveler.add(Value(Operation(INPUT, slots), layout, transform))
+        for weights in to_coefficients:
+            x = leveler.linear([(x, weights)], x.level - 1)
+        x = leveler.add(Raised(Operation(INPUT, slots), layout, leveler.top, x))
         # With few slots, the folds clear the coefficients that hold no value.
         repeats = self.ring.slots // slots
         folds = tuple(slots << k for k in range(repeats.bit_length() - 1))
@@ -142,15 +170,20 @@ class Bootstrapper:
             share = (1 / repeats if is_first else 1) * (0.5 if is_last else 1)
             quarter_turn = np.full(slots, -0.25 / _RANGE) if is_last else None
             term = (x, _scaled(weights, share))
-            operation = Operation(INPUT, slots, (), (term,), quarter_turn)
-            x = compute(operation, top - step, folds=folds * is_first, conjugate=is_last)
-        angle = Operation(INPUT, slots)
-        emitter.values[angle] = emitter.values[x]
-        operations = in_order([_sine(angle)])
-        for operation, stage in list(assign_stages(operations).items())[1:]:
-            compute(operation, top - transform - stage)
-        size = noise.rounding(self.ring.degree) * _NOISE_GAIN * WRAP / 2**PRIME_BITS
-        return c.BootstrapProcedure(emitter.block({INPUT: operations[-1]}), WRAP, size)
+            x = leveler.linear([term], x.level - 1, quarter_turn, folds * is_first, is_last)
+        angle, level = Operation(INPUT, slots), x.level
+        leveler.latest[angle] = x
+        for operation, stage in list(assign_stages(in_order([_sine(angle)])).items())[1:]:
+            x = leveler.compute_in(operation, layout, level - stage)
+        selector = Selector(self._own_chain, 1, self._prices.profile, fidelity)
+        block = emit(leveler.values, {INPUT: x}, selector, keys).block()
+        return c.BootstrapProcedure(block, WRAP, noise_size(self.ring.degree))
+
+
+@lru_cache(256)
+def bootstrapper(ring: Ring, slots: int, profile: DeviceProfile) -> Bootstrapper:
+    """A `Bootstrapper` that plans share, so that each is priced once."""
+    return Bootstrapper(ring, slots, profile)
 
 
 @cache

@@ -1,1 +1,1 @@
-"""From planned operations to a circuit's instructions."""
+"""From planned operations to instructions, by one pass for each job. `passes.py` has the order."""

@@ -1,6 +1,6 @@
 """Choose every operation's layout, by a beam search in the order of evaluation."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,9 +8,14 @@ import networkx as nx
 import numpy as np
 
 from hecompile.backends.ckks import costs
-from hecompile.backends.ckks.costs import Rates
+from hecompile.backends.ckks.costs import BabySteps, PriceList
 from hecompile.backends.ckks.layout import layouts
-from hecompile.backends.ckks.layout.diagonals import Schedule, Survey, best_schedule, survey
+from hecompile.backends.ckks.layout.diagonals import (
+    DiagonalPattern,
+    Schedule,
+    best_schedule,
+    find_pattern,
+)
 from hecompile.backends.ckks.layout.layouts import Frame, Layout, Presentation
 from hecompile.backends.ckks.maps import Map
 from hecompile.backends.ckks.operations import Operation
@@ -23,6 +28,8 @@ _SPARSEST = 64  # slots for each element, past which a layout of many ciphertext
 
 @dataclass(frozen=True)
 class Choice:
+    """How one operation is laid out and computed, and about how long that takes."""
+
     layout: Layout
     seconds: float
     schedule: Schedule | None = None
@@ -32,28 +39,38 @@ class Choice:
 
 @dataclass(frozen=True)
 class _State:
+    """The choices up to some operation, and those of them that later ones depend on."""
+
     cost: float
     live: Mapping[Operation, Choice]
     previous: "_State | None" = None
     choice: Choice | None = None
 
 
-def schedule_terms(surveys: list[Survey], rates: Rates, limbs: int, special: int) -> Schedule:
-    giant = rates.giant(limbs, special)
-    key = rates.key_bytes(limbs, special) * costs.KEY_BYTE
-    hoist = rates.decompose(limbs, special) + rates.switch(limbs, special)
-    product = rates.products(1, 0, 2, special, 0) - rates.products(0, 0, 2, special, 0)
-    seconds = (rates.switch(limbs, special), key, hoist, product)
-    return best_schedule(surveys, *(each / giant for each in seconds))
+def schedule_terms(
+    patterns: list[DiagonalPattern], prices: PriceList, limbs: int, special: int
+) -> Schedule:
+    """The cheapest rotations for an operation's terms, at these prices."""
+    giant = prices.giant(limbs, special)
+    key = prices.key_bytes(limbs, special) * costs.KEY_BYTE
+    hoist = prices.decompose(limbs, special) + prices.switch(limbs, special)
+    product = prices.products(1, 0, 2, special, 0) - prices.products(0, 0, 2, special, 0)
+    seconds = (prices.switch(limbs, special), key, hoist, product)
+    return best_schedule(patterns, *(each / giant for each in seconds))
 
 
 class _Search:
-    """`rates` are those of a ring that is only a guess, as are each operation's `limbs`."""
+    """The beam search. Its ring and each operation's `limbs` are guesses: primes come later."""
 
     def __init__(
-        self, network: Network, rates: Rates, frame: Frame, limbs: Mapping[Operation, int]
+        self,
+        network: Network,
+        prices: PriceList,
+        frame: Frame,
+        limbs: Mapping[Operation, int],
+        spread: Collection[Operation],
     ) -> None:
-        self._network, self._rates, self._frame, self._limbs = network, rates, frame, limbs
+        self._network, self._prices, self._frame, self._limbs = network, prices, frame, limbs
         self._features = frame.features
         self._choice = cache(self._priced)
         # A product and its operands must lie alike. The first of such a family decides.
@@ -62,6 +79,7 @@ class _Search:
             families.union(operation, *operation.factors)
         first: dict[Operation, Operation] = {}
         self._leader = {o: first.setdefault(families[o], o) for o in network.operations}
+        self._spread = {self._leader[operation] for operation in spread}
 
     def _presentations(self, source: Operation) -> list[Presentation]:
         operations, outputs = self._network.operations, self._network.outputs.values()
@@ -77,7 +95,7 @@ class _Search:
 
     def _inputs(self, operation: Operation, forced: Layout | None) -> Iterator[Choice]:
         limbs = self._limbs[operation]
-        each = self._rates.unpack(limbs) + self._rates.request(limbs)
+        each = self._prices.unpack(limbs) + self._prices.request(limbs)
         plain = [Presentation(forced, np.arange(operation.size))] if forced else []
         for presentation in plain or self._presentations(operation):
             yield Choice(presentation.sent, presentation.sent.count * each, None, presentation)
@@ -95,44 +113,51 @@ class _Search:
             most = max(self._features, _SPARSEST * operation.size)
             found = [layout for layout in found if layout.count * layout.period <= most]
             found.append(layouts.contiguous(operation.size, self._frame))
+        if operation in self._spread:
+            wide = layouts.spread(operation.size, self._frame)
+            if wide.period > operation.size:
+                found = [f for f in found if f.period >= wide.period and f.count == 1] + [wide]
         return list(dict.fromkeys(found))
 
     def _priced(
         self, operation: Operation, sources: tuple[tuple[Layout, Map | None], ...], target: Layout
     ) -> Choice:
-        rates, limbs = self._rates, self._limbs[operation]
-        special = min(len(rates.ring.special), max(1, round(limbs / 4)))
-        each = len(operation.products) * rates.tensor(limbs)
-        each += rates.rescale(2, limbs, limbs - 1, special * bool(operation.products))
+        prices, limbs = self._prices, self._limbs[operation]
+        special = min(len(prices.ring.special), max(1, round(limbs / 4)))
+        each = len(operation.products) * prices.tensor(limbs)
+        each += prices.rescale(2, limbs, limbs - 1, special * bool(operation.products))
         if not operation.terms:
             return Choice(target, target.count * each)
-        surveys = [
-            survey(reader or weights, source, target)
+        patterns = [
+            find_pattern(reader or weights, source, target)
             for (_, weights), (source, reader) in zip(operation.terms, sources, strict=True)
         ]
-        schedule = schedule_terms(surveys, rates, limbs, special)
+        schedule = schedule_terms(patterns, prices, limbs, special)
         is_complex = any(reader and reader.matrix.dtype.kind == "c" for _, reader in sources)
         folds = len(schedule.folds) + is_complex
         turns = len(schedule.giants) - (schedule.giants[0] == 0) + folds
-        seconds = target.count * (each + turns * rates.giant(limbs, special))
-        key = rates.key_bytes(limbs, special) * costs.KEY_BYTE
+        seconds = target.count * (each + turns * prices.giant(limbs, special))
+        key = prices.key_bytes(limbs, special) * costs.KEY_BYTE
         seconds += key * folds
-        for term, babies in zip(surveys, schedule.babies, strict=True):
-            used, length = limbs, plain_length(term.plain_period, self._frame.stride)
-            if babies != (0,):
-                used, switches = limbs + special, len(babies) * rates.switch(limbs, special)
-                seconds += term.source.count * (rates.decompose(limbs, special) + switches)
-                seconds += key * len(babies)
+        for term, babies in zip(patterns, schedule.babies, strict=True):
+            seconds += key * len(babies) * (babies != (0,))
             if self._features == 1:
                 sizes = (term.source.count, target.count, 2, limbs)
-                seconds += rates.integer_products(term.products, 0, *sizes)
+                seconds += prices.integer_products(term.products, 0, *sizes)
             else:
-                seconds += rates.products(term.products, target.count, 2, used, length)
+                length = plain_length(term.plain_period, self._frame.stride)
+                rotations = BabySteps(term.source.count, babies, special)
+                seconds += prices.diagonal_term(
+                    term.products, target.count, 2, limbs, length, rotations
+                )
         return Choice(target, seconds, schedule, takes_real_part=is_complex)
 
     def _choices(self, operation: Operation, live: Mapping[Operation, Choice]) -> Iterator[Choice]:
         leader = self._leader[operation]
         forced = None if leader is operation else live[leader].layout
+        if forced is None and operation.node in self._network.arranged:
+            place = layouts.spread if operation in self._spread else layouts.contiguous
+            forced = place(operation.size, self._frame)
         if not operation.sources:
             yield from self._inputs(operation, forced)
             return
@@ -168,6 +193,11 @@ class _Search:
 
 
 def choose_layouts(
-    network: Network, rates: Rates, frame: Frame, limbs: Mapping[Operation, int]
+    network: Network,
+    prices: PriceList,
+    frame: Frame,
+    limbs: Mapping[Operation, int],
+    spread: Collection[Operation],
 ) -> dict[Operation, Choice]:
-    return _Search(network, rates, frame, limbs).run()
+    """The operations in `spread` get empty slots beside their values, where there is room."""
+    return _Search(network, prices, frame, limbs, spread).run()

@@ -63,7 +63,7 @@ def _classify(
 
 
 def _modulus(source: Layout, target: Layout) -> int:
-    """Of distances. Without wrapping, it is large enough that no baby or giant step reaches it."""
+    """The modulus of distances. Without wrapping, no baby or giant step reaches it."""
     return min(source.period, target.period) * (1 if source.wraps else 4)
 
 
@@ -83,15 +83,17 @@ def _classified(weights: Map, source: Layout, target: Layout) -> tuple[Indices, 
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
-    """What a term would cost between two layouts."""
+class DiagonalPattern:
+    """The diagonals that a linear map has between two layouts, without their values."""
 
     weights: Weights
     source: Layout
     target: Layout
     distances: Indices
     products: int
+    """Of a plaintext and a ciphertext."""
     distinct: int
+    """How many of those plaintexts differ."""
 
     @property
     def modulus(self) -> int:
@@ -107,18 +109,20 @@ class Survey:
         return 1 if is_uniform else self.width
 
 
-def survey(weights: Weights, source: Layout, target: Layout) -> Survey:
+def find_pattern(weights: Weights, source: Layout, target: Layout) -> DiagonalPattern:
     none = np.zeros(1, np.int64)
     if not isinstance(weights, Map) and source == target:
         distinct = min(target.count, len(np.unique(weights))) if target.count > 1 else 1
-        return Survey(weights, source, target, none, target.count, distinct)
+        return DiagonalPattern(weights, source, target, none, target.count, distinct)
     weights = Map.of(weights)
     if source.period == target.period == 1 or not weights.matrix.nnz:
         entries = max(1, weights.matrix.nnz)
-        return Survey(weights, source, target, none, entries, entries)
+        return DiagonalPattern(weights, source, target, none, entries, entries)
     found, _ = _classified(weights, source, target)
     distances = np.flatnonzero(np.bincount(found[:, 2]))
-    return Survey(weights, source, target, distances, len(found), len(np.unique(found[:, 3])))
+    return DiagonalPattern(
+        weights, source, target, distances, len(found), len(np.unique(found[:, 3]))
+    )
 
 
 @dataclass(frozen=True)
@@ -129,7 +133,7 @@ class Split:
     high: int
     field_is_giant: bool
 
-    def steps(self, distances: Indices, term: Survey) -> tuple[Indices, Indices]:
+    def steps(self, distances: Indices, term: DiagonalPattern) -> tuple[Indices, Indices]:
         def signed(values: Indices, bits: int) -> Indices:
             half = min(1 << bits, term.modulus) >> 1
             return (values + half & max(2 * half - 1, 0)) - half
@@ -144,40 +148,43 @@ class Split:
 class Schedule:
     """The rotations of all of an operation's terms."""
 
-    surveys: tuple[Survey, ...]
+    patterns: tuple[DiagonalPattern, ...]
     split: Split
     babies: tuple[tuple[int, ...], ...]
     giants: tuple[int, ...]
 
     @classmethod
-    def of(cls, surveys: Sequence[Survey], split: Split) -> "Schedule":
-        steps = [split.steps(term.distances, term) for term in surveys]
+    def of(cls, patterns: Sequence[DiagonalPattern], split: Split) -> "Schedule":
+        steps = [split.steps(term.distances, term) for term in patterns]
         babies = tuple(tuple(sorted(set(baby.tolist()))) for baby, _ in steps)
         giants = tuple(sorted({step for _, giant in steps for step in giant.tolist()}))
-        return cls(tuple(surveys), split, babies, giants)
+        return cls(tuple(patterns), split, babies, giants)
 
     @property
     def width(self) -> int:
-        return max(term.width for term in self.surveys)
+        return max(term.width for term in self.patterns)
 
     @cached_property
     def folds(self) -> tuple[int, ...]:
-        period = self.surveys[0].target.period
+        period = self.patterns[0].target.period
         return tuple(period << k for k in range((self.width // period).bit_length() - 1))
 
     @cached_property
     def rotates(self) -> bool:
         return bool(self.folds) or {self.giants, *self.babies} != {(0,)}
 
-    def sketch(self, index: int, source: int, scale: float) -> Term:
+    def sketch(self, index: int, scale: float, is_double: bool) -> Term:
         """A term with the right sizes and no content, for the cost model."""
-        term = self.surveys[index]
+        term = self.patterns[index]
         products = np.broadcast_to(np.int64(0), (term.products, 2))
-        diagonals = np.broadcast_to(np.float32(0), (term.distinct, term.plain_period))
-        return Term(source, self.babies[index], products[0], products, diagonals, scale)
+        diagonals = np.broadcast_to(
+            np.float64(0) if is_double else np.float32(0), (term.distinct, term.plain_period)
+        )
+        return Term(0, self.babies[index], products[0], products, diagonals, scale)
 
-    def build(self, index: int, source: int, scale: float) -> Term:
-        term, babies = self.surveys[index], self.babies[index]
+    def build(self, index: int, scale: float, is_double: bool) -> Term:
+        """A term, whose source is still to be set. Its weights are float32 unless `is_double`."""
+        term, babies = self.patterns[index], self.babies[index]
         count = term.target.count
         if isinstance(term.weights, Map):
             found, choice, table = self._tabulate(term, term.weights)
@@ -193,11 +200,14 @@ class Schedule:
         # The folds of a wider term sum this one's repeats as well.
         table = _shortest(table / (self.width // term.width))
         if table.shape[1] > 1 and table.dtype.kind == "f":
-            table = table.astype(np.float32)
+            single = table.astype(np.float32)
+            table = table if is_double and not np.array_equal(single, table) else single
         products = np.stack([operands, choice], 1)[order]
-        return Term(source, babies, starts, products, table, scale).compressed()
+        return Term(0, babies, starts, products, table, scale).compressed()
 
-    def _tabulate(self, term: Survey, weights: Map) -> tuple[Indices, Indices, NDArray[Any]]:
+    def _tabulate(
+        self, term: DiagonalPattern, weights: Map
+    ) -> tuple[Indices, Indices, NDArray[Any]]:
         """The diagonals, each one's plaintext, and the plaintexts, turned back by their giants."""
         matrix = weights.matrix
         found, membership = _classified(weights, term.source, term.target)
@@ -217,7 +227,7 @@ class Schedule:
 
 
 def _shortest(table: NDArray[Any]) -> NDArray[Any]:
-    """At the shortest period, but constants stay scalars only if they are real."""
+    """Plaintexts cut to their shortest period. Only real constants become scalars."""
     while (half := table.shape[1] // 2) > (table.dtype.kind == "c"):
         if not np.array_equal(table[:, :half], table[:, half:]):
             break
@@ -226,7 +236,7 @@ def _shortest(table: NDArray[Any]) -> NDArray[Any]:
 
 
 def plaintexts(values: NDArray[Any], layout: Layout, masked: bool) -> Bias:
-    """One value for each element. Unless `masked`, empty slots may get any value."""
+    """Plaintexts of a value for each element. Unless `masked`, empty slots may hold anything."""
     if not masked and np.ptp(values) == 0:
         return Bias(values[:1, None].copy(), np.zeros(layout.count, np.int64))
     table = np.append(values, 0)[layout.elements()]
@@ -236,34 +246,38 @@ def plaintexts(values: NDArray[Any], layout: Layout, masked: bool) -> Bias:
 
 
 def best_schedule(
-    surveys: Sequence[Survey],
+    patterns: Sequence[DiagonalPattern],
     baby_cost: float,
     key_cost: float,
     hoist_cost: float,
     product_cost: float,
 ) -> Schedule:
-    """In giant steps, for one ciphertext, one key, or one product on the special primes."""
-    bits = max(term.modulus for term in surveys).bit_length() - 1
-    distances = np.concatenate([term.distances for term in surveys])
+    """The cheapest split into baby and giant steps.
+
+    The costs are in giant steps: of a baby step, of a key, of decomposing a ciphertext, and of
+    extending a product to the special primes.
+    """
+    bits = max(term.modulus for term in patterns).bit_length() - 1
+    distances = np.concatenate([term.distances for term in patterns])
     if not distances.any():
-        return Schedule(tuple(surveys), Split(0, 0, True), ((0,),) * len(surveys), (0,))
+        return Schedule(tuple(patterns), Split(0, 0, True), ((0,),) * len(patterns), (0,))
     lowest = (
         int(np.bitwise_or.reduce(distances)) & -int(np.bitwise_or.reduce(distances))
     ).bit_length() - 1
 
     def cost(split: Split) -> float:
         total, giants = 0.0, np.zeros(1 << bits, bool)
-        for term in surveys:
+        for term in patterns:
             baby, giant = split.steps(term.distances, term)
             giants[giant] = True
             if turns := np.count_nonzero(np.bincount(baby & term.modulus - 1)[1:]):
                 total += term.source.count * (hoist_cost + baby_cost * turns) + key_cost * turns
                 total += product_cost * term.products
-        return total + np.count_nonzero(giants[1:]) * surveys[0].target.count
+        return total + np.count_nonzero(giants[1:]) * patterns[0].target.count
 
     cuts = range(lowest, bits + 1)
     best = min((Split(low, bits, True) for low in cuts), key=cost)
-    if len(distances) < (1 << bits - lowest) // (1 if surveys[0].source.wraps else 4):
+    if len(distances) < (1 << bits - lowest) // (1 if patterns[0].source.wraps else 4):
         fields = [(low, high) for low in cuts for high in cuts if low < high]
         best = min([best, *(Split(*f, giant) for f in fields for giant in (True, False))], key=cost)
-    return Schedule.of(surveys, best)
+    return Schedule.of(patterns, best)

@@ -15,10 +15,11 @@ from hecompile.backends.ckks.maps import Map
 from hecompile.common.arrays import Indices
 
 _MOST_TAPS = 128
+_SPREAD_SLOTS = 16
 
 
 def round_up(size: int) -> int:
-    """To a power of two."""
+    """The least power of two that is at least `size`."""
     return 1 << (int(size) - 1).bit_length()
 
 
@@ -89,6 +90,14 @@ def contiguous(size: int, frame: Frame) -> Layout:
     return Layout.at(np.arange(size), frame)
 
 
+def spread(size: int, frame: Frame) -> Layout:
+    """A contiguous layout with empty slots after it, in which a wrap-around would show."""
+    layout = contiguous(size, frame)
+    slots = _SPREAD_SLOTS * (2 if frame.stride > 1 else 1)
+    period = min(max(round_up(size + 1), slots // frame.stride), frame.features)
+    return replace(layout, period=period) if period > layout.period else layout
+
+
 def _move_bits(values: Indices, sources: list[int], targets: list[int]) -> Indices:
     moved = [
         (values >> source & 1) << target for source, target in zip(sources, targets, strict=False)
@@ -131,7 +140,7 @@ class Presentation:
         return np.pad(table, ((0, self.paired * len(table) % 2), (0, 0)), constant_values=-1)
 
     def in_pairs(self, reader: Map) -> "Presentation":
-        """Half the ciphertexts and products, for one conjugation that keeps the real part."""
+        """This presentation in half the ciphertexts, at the price of one conjugation."""
         phases = np.where(self.layout.ciphertext % 2, -0.5j, 0.5)
         return replace(self, reader=(self.reader or reader).scaled(columns=phases), paired=True)
 

@@ -1,5 +1,6 @@
 """Weights as integers, for exact matrix products, as small as their precision allows."""
 
+from dataclasses import replace
 from math import ceil, log2
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from hecompile.backends.ckks.maps import Map, Weights
 from hecompile.circuits.ckks.instructions import LARGEST_WEIGHT, IntegerMatrix
 from hecompile.common.arrays import Floats
-from hecompile.crypto.ring.profile import CPU
+from hecompile.crypto.ring.profile import DeviceProfile
 
 _LIGHT_WEIGHT = 2**11
 """A mean size up to which the products' sums seldom have to be closed."""
@@ -19,10 +20,15 @@ def exact_bits(weights: Weights) -> float:
     return np.inf if grains is None else -log2(grains[grains > 0].min(initial=1))
 
 
-def exact_scale(weights: Map, available: float, least_bits: float) -> float | None:
-    """`available`, or a whole fraction of it if that is too fine. None if no scale will do."""
+def exact_scale(
+    weights: Map, available: float, least_bits: float, profile: DeviceProfile
+) -> float | None:
+    """The scale at which to round a matrix: `available`, or a whole fraction of it.
+
+    A fraction keeps the integers small and so quick. None if it would be below `least_bits`.
+    """
     mean, largest = weights.magnitudes
-    one_digit = CPU.largest_digit / largest
+    one_digit = profile.largest_digit / largest
     finest = (min(_LIGHT_WEIGHT / mean, one_digit), one_digit, LARGEST_WEIGHT / largest)
     fractions = [available / ceil(available / scale) for scale in finest]
     return next((s for s in fractions if s == available or s >= 2**least_bits), None)
@@ -34,8 +40,13 @@ def rounded(weights: Map, scale: float) -> IntegerMatrix:
     return IntegerMatrix(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), values)
 
 
+def unrounded(weights: Map, scale: float) -> IntegerMatrix:
+    """A matrix of fractions, which only the simulator can run."""
+    return replace(rounded(weights, scale), weights=weights.matrix.data * scale)
+
+
 def sketch(weights: Map, scale: float) -> IntegerMatrix:
-    """As many weights, of the same mean size."""
+    """A matrix for the cost model, with the number and mean size of the real one's weights."""
     values = np.broadcast_to(weights.magnitudes[0] * scale, weights.matrix.nnz)
     return IntegerMatrix(weights.matrix.indptr, weights.matrix.indices, values)
 

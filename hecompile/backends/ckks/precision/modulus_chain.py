@@ -1,4 +1,4 @@
-"""Primes and scales for a circuit without bootstrapping.
+"""The modulus chain of a circuit without bootstrapping: its primes, and each level's scale.
 
 Scales grow from stage to stage, and a stage may shed primes or not. Each limb costs time in
 every stage that carries it, so the search sheds them where that pays.
@@ -9,35 +9,40 @@ from dataclasses import dataclass
 from itertools import count
 from math import ceil, floor, log2, prod, sqrt
 
+from hecompile.backends.ckks.costs import PriceList
 from hecompile.backends.ckks.precision.stages import Stage
 from hecompile.crypto.ring.modular import MAX_PRIME_BITS
 from hecompile.crypto.ring.ring import MAX_TERMS, Ring, is_prime
 
 _BEAM = 24
 _MOST_SPECIAL = 12
-_LARGEST_INPUT_SCALE = 48  # so that its coefficients are exact in float64
+LARGEST_INPUT_SCALE = 48  # so that its coefficients are exact in float64
 
 
 @dataclass(frozen=True)
-class Rung:
+class Level:
+    """The primes that a ciphertext has at one point of the chain, and its scale there."""
+
     limbs: int
     scale: float
 
 
 @dataclass(frozen=True)
-class Ladder:
-    """Rung 0 is the lowest. An operation reads at one rung, and leaves its result on the next."""
+class ModulusChain:
+    """Level 0 is the lowest. An operation reads at one level, and leaves its result on the next."""
 
     ring: Ring
-    rungs: tuple[Rung, ...]
+    levels: tuple[Level, ...]
 
     def working_scale(self, level: int) -> float:
-        """The scale of the products that are divided down to rung `level`."""
-        dropped = self.ring.primes[self.rungs[level].limbs : self.rungs[level + 1].limbs]
-        return self.rungs[level].scale * prod(dropped)
+        """The scale of the products that are divided down to `level`."""
+        dropped = self.ring.primes[self.levels[level].limbs : self.levels[level + 1].limbs]
+        return self.levels[level].scale * prod(dropped)
 
 
 class PrimePicker:
+    """Finds primes that suit a ring's transform, each only once."""
+
     def __init__(self, degree: int) -> None:
         self._step, self._taken = 2 * degree, set[int]()
         self._narrowest = log2(degree) + 7  # below this, primes are too scarce
@@ -56,7 +61,7 @@ class PrimePicker:
         return self._first(count(2**bits + 1 - self._step, -self._step))
 
     def special(self, primes: Sequence[int], limit: int, slack: float) -> tuple[int, ...]:
-        """As many as fit in `limit` bits; none if the first would be `slack` bits too small."""
+        """The special primes that fit in `limit` bits; none if they are `slack` bits too small."""
         room = floor(limit - log2(prod(primes)))
         if room < max(log2(max(primes)) - slack, self._narrowest):
             return ()
@@ -65,8 +70,8 @@ class PrimePicker:
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A ladder from the top, in bits."""
+class Outline:
+    """A chain before its primes are picked: in bits, each stage's scale and the primes it sheds."""
 
     scales: tuple[float, ...]
     drops: tuple[tuple[float, ...], ...]
@@ -75,11 +80,13 @@ class Draft:
 
 
 def _continuations(
-    draft: Draft, stage: Stage, narrowest: float, widest: float
+    outline: Outline, stage: Stage, narrowest: float, widest: float
 ) -> Iterator[tuple[float, tuple[float, ...]]]:
     """Each scale that the stage could end at, and the primes that it would shed for that."""
-    needed = max([draft.scales[source] + bits for source, bits in stage.weights.items()] or [0])
-    scale = 2 * draft.scales[-1] if stage.multiplies else max(needed, draft.scales[-1], stage.floor)
+    needed = max([outline.scales[source] + bits for source, bits in stage.weights.items()] or [0])
+    scale = (
+        2 * outline.scales[-1] if stage.multiplies else max(needed, outline.scales[-1], stage.floor)
+    )
     if scale < max(needed, stage.floor) - 1e-6:
         return
     yield scale, ()
@@ -94,60 +101,80 @@ def _continuations(
             yield scale - widest * (primes - 1), (widest,) * (primes - 1)
 
 
-def drafts(
-    stages: Sequence[Stage], degree: int, widest: float, headroom: float, limit: int
-) -> list[Draft]:
-    """The best ways down in fewer bits than `limit`.
+def outlines(
+    stages: Sequence[Stage], prices: PriceList, widest: float, headroom: float, limit: int
+) -> list[Outline]:
+    """The quickest chains of fewer bits than `limit`, whose primes have at most `widest` bits.
 
     The last drop of each is the base: `headroom` bits above its scale.
     """
-    narrowest = log2(degree) + 5
-    beam, carried = [Draft((stages[0].floor,), ())], stages[0].limb_seconds
+    narrowest = log2(prices.ring.degree) + 5
+    beam, carried = [Outline((stages[0].floor,), ())], stages[0].limb_seconds
     for stage in stages[1:]:
         carried += stage.limb_seconds
-        # A guess, in the same unit: rescaling a limb against one product with it.
-        toll = stage.ciphertexts * degree * (40e-9 if stage.multiplies else 15e-9)
+        toll = stage.ciphertexts * prices.least_rescale(stage.multiplies)
         grown = [
-            Draft(
-                (*draft.scales, scale),
-                (*draft.drops, primes),
-                draft.seconds + carried * len(primes) + toll * bool(primes),
-                draft.bits + sum(primes),
+            Outline(
+                (*outline.scales, scale),
+                (*outline.drops, primes),
+                outline.seconds + carried * len(primes) + toll * bool(primes),
+                outline.bits + sum(primes),
             )
-            for draft in beam
-            for scale, primes in _continuations(draft, stage, narrowest, widest)
-            if scale < 400 and draft.bits + sum(primes) + scale < limit
+            for outline in beam
+            for scale, primes in _continuations(outline, stage, narrowest, widest)
+            if scale < 400 and outline.bits + sum(primes) + scale < limit
         ]
         # Bits still to be shed will cost at least what they would here.
         quick = sorted(grown, key=lambda d: d.seconds + 1.5 * carried * d.scales[-1] / widest)
         small = sorted(grown, key=lambda d: d.bits + 2 * d.scales[-1])
         beam = list(dict.fromkeys([*quick[:_BEAM], *small[:_BEAM]]))
     finished = []
-    for draft in beam if stages[0].floor <= _LARGEST_INPUT_SCALE else []:
-        bits = max(draft.scales[-1] + headroom, narrowest)
+    for outline in beam if stages[0].floor <= LARGEST_INPUT_SCALE else []:
+        bits = max(outline.scales[-1] + headroom, narrowest)
         limbs = ceil(bits / widest)
         base = (max(bits / limbs, narrowest),) * limbs
-        seconds = draft.seconds + carried * limbs
-        if (total := draft.bits + sum(base)) < limit:
-            finished.append(Draft(draft.scales, (*draft.drops, base), seconds, total))
-    return sorted(finished, key=lambda draft: (draft.seconds, draft.bits))
+        seconds = outline.seconds + carried * limbs
+        if (total := outline.bits + sum(base)) < limit:
+            finished.append(Outline(outline.scales, (*outline.drops, base), seconds, total))
+    return sorted(finished, key=lambda outline: (outline.seconds, outline.bits))
 
 
-def realize(
-    draft: Draft, stages: Sequence[Stage], degree: int, limit: int, slack: float
-) -> Ladder | None:
-    """Pick primes no smaller than drafted, and work the scales out from the bottom up."""
+def pick_ring(outline: Outline, degree: int, limit: int, slack: float) -> Ring | None:
+    """Primes no smaller than outlined. None if they leave no room for a key switch."""
     picker = PrimePicker(degree)
-    primes = [picker.above(bits) for bits in draft.drops[-1]]
-    rungs = [Rung(len(primes), 2 ** draft.scales[-1])]
-    for index in range(len(stages) - 1, 0, -1):
-        dropped = [picker.above(bits) for bits in draft.drops[index - 1]]
-        primes += dropped
-        working = rungs[-1].scale * prod(dropped)
-        weight = draft.scales[index] + sum(draft.drops[index - 1]) - draft.scales[index - 1]
-        scale = sqrt(working) if stages[index].multiplies else working / 2**weight
-        rungs.append(Rung(len(primes), scale))
-    ring = Ring(degree, tuple(primes), picker.special(primes, limit, slack))
+    primes = tuple(picker.above(bits) for drop in reversed(outline.drops) for bits in drop)
+    ring = Ring(degree, primes, picker.special(primes, limit, slack))
     if not ring.special or len(ring.digits(len(primes), len(ring.special))) > MAX_TERMS:
         return None
-    return Ladder(ring, tuple(rungs))
+    return ring
+
+
+def base_limbs(outline: Outline, ring: Ring) -> int:
+    """The primes of `ring` that are left after those that the outline sheds."""
+    return len(ring.primes) - sum(map(len, outline.drops[:-1]))
+
+
+def chain_in(
+    ring: Ring, outline: Outline, stages: Sequence[Stage], last_bits: float
+) -> ModulusChain:
+    """Work the scales out from the bottom up, so that the last one has `last_bits`."""
+    levels = [Level(base_limbs(outline, ring), 2**last_bits)]
+    for index in range(len(stages) - 1, 0, -1):
+        below, shed = levels[-1], outline.drops[index - 1]
+        working = below.scale * prod(ring.primes[below.limbs : below.limbs + len(shed)])
+        weight = outline.scales[index] + sum(shed) - outline.scales[index - 1]
+        scale = sqrt(working) if stages[index].multiplies else working / 2**weight
+        levels.append(Level(below.limbs + len(shed), scale))
+    return ModulusChain(ring, tuple(levels))
+
+
+def spare_bits(chain: ModulusChain, stages: Sequence[Stage]) -> float:
+    """The least by which a scale of the chain exceeds what its stage requires."""
+    levels, spares = chain.levels[::-1], []
+    for index, (stage, level) in enumerate(zip(stages, levels, strict=True)):
+        is_rescaled = index and level.limbs < levels[index - 1].limbs
+        spares.append(log2(level.scale) - (stage.rescaled_floor if is_rescaled else stage.floor))
+        for source, bits in stage.weights.items():
+            working = chain.working_scale(len(stages) - 1 - index)
+            spares.append(log2(working / levels[source].scale) - bits)
+    return min(spares)

@@ -6,23 +6,31 @@ import numpy as np
 
 from hecompile.backends.ckks.maps import Map, Weights
 from hecompile.backends.ckks.operations import Operation
+from hecompile.backends.ckks.precision.samples import Samples
 from hecompile.backends.ckks.translate import Network
 from hecompile.common.arrays import Floats, Values
+from hecompile.common.progress import track
+from hecompile.ir.rewrite import take
 
 _TINY = 2.0**-40
-_LEAST_GAIN = 32.0  # slopes hold only for small noise, so even a flat spot gets some precision
+_LEAST_GAIN = 32.0
+_LEAST_ARGUMENT_GAIN = 256.0  # keeps a polynomial's argument from straying out of its interval
 
 
 @dataclass(frozen=True)
 class Gain:
-    """Output error, in allowances, for noise of size 1 on the worst row."""
+    """The outputs' RMS error, in allowances, for errors of size 1 in an operation."""
 
     value: float
     """For noise added to every element of the result."""
+    least: float
+    """What to take `value` to be at least. Slopes hold only for small noise."""
     weights: tuple[float, ...]
     """For noise on one weight of every element, for each term."""
     rounding: tuple[float, ...]
     """For rounding each term's weights to whole numbers: equal weights err alike."""
+    cube: float
+    """For adding its cube to every element, which is how a bootstrap distorts it."""
     mean: Floats
     """The result's mean over the rows."""
 
@@ -34,51 +42,82 @@ def _apply(weights: Weights, x: Floats, transposed: bool = False) -> Floats:
 
 
 def evaluate(network: Network, rows: Values) -> dict[Operation, Floats]:
-    """Every operation's `[size, rows]`."""
-    values = {h.operation: (rows[name] / h.unit).T.copy() for name, h in network.inputs.items()}
+    """Every operation's values, as `[size, rows]`."""
+    values = {v.operation: (rows[name] / v.unit).T.copy() for name, v in network.inputs.items()}
     for operation in network.operations:
         if operation.sources:
-            parts = [factor * values[a] * values[b] for a, b, factor in operation.products]
-            parts += [_apply(weights, values[source]) for source, weights in operation.terms]
-            bias = 0.0 if operation.bias is None else operation.bias[:, None]
-            values[operation] = sum(parts[1:], parts[0] + bias)
+            total: Floats | float = 0.0 if operation.bias is None else operation.bias[:, None]
+            for a, b, factor in operation.products:
+                total = total + factor * values[a] * values[b]
+            for source, weights in operation.terms:
+                total = total + _apply(weights, values[source])
+            values[operation] = np.asarray(total)
     return values
 
 
-def _rounding(weights: Weights, x: Floats, slope: Floats) -> float:
-    if not isinstance(weights, Map):
-        return _TINY
+def _dots(a: Floats, b: Floats) -> Floats:
+    """The inner product of two `[size, rows]` for each row."""
+    return np.asarray(np.einsum("ij,ij->j", a, b))
+
+
+def _rounding_shifts(weights: Map, centred: Floats, slope: Floats) -> Floats:
+    """For each row, one draw of what rounding a matrix does to the outputs."""
     errors = weights.matrix.copy()
     errors.data = errors.data * (np.pi * 2**20) % 1 - 0.5
-    shifts = np.sum(slope * (errors @ (x - x.mean(axis=1, keepdims=True))), axis=0)
-    # Each row gives one draw, and the worst of them is some way out in the tail.
-    return float(np.abs(shifts).max()) / 2 + _TINY
+    return _dots(slope, errors @ centred)
 
 
-def gains(network: Network, rows: Values, allowances: Values) -> dict[Operation, Gain]:
-    values, random = evaluate(network, rows), np.random.default_rng(0)
+def _least_gains(network: Network) -> dict[Operation, float]:
+    """Each squaring of a Chebyshev power near 1 makes its error four times as large."""
+    least = {}
+    for basis in network.bases:
+        top = max(basis.powers)
+        least |= {o: (top / k) ** 2 for k, o in basis.powers.items() if k & k - 1 == 0}
+        least[basis.powers[1]] = _LEAST_ARGUMENT_GAIN
+    return {o: max(least.get(o, 0), _LEAST_GAIN) for o in network.operations}
+
+
+def gains(network: Network, samples: Samples) -> dict[Operation, Gain]:
+    elements = sum(operation.size for operation in network.operations)
+    rows = samples.representative(samples.affordable(elements, 8, 128))
+    values, random = evaluate(network, take(samples.rows, rows.indices)), np.random.default_rng(0)
+    squares = {operation: _dots(x, x) / len(x) for operation, x in values.items()}
+    means = {operation: x @ rows.shares for operation, x in values.items()}
     slopes: dict[Operation, Floats] = {}
 
     def add(operation: Operation, slope: Floats) -> None:
         slopes[operation] = slopes[operation] + slope if operation in slopes else slope
 
-    # Random signs make one pass measure the mean square over all outputs.
-    for name, held in network.outputs.items():
-        signs = random.choice((-1.0, 1.0), values[held.operation].shape)
-        add(held.operation, signs * held.unit[:, None] / allowances[name] / np.sqrt(len(signs)))
-    found = {}
-    for operation in reversed(network.operations):
-        slope = slopes.pop(operation, 0 * values[operation])
+    def rms(each_row: Floats) -> float:
+        return float(rows.rms(each_row)) + _TINY
+
+    # Random signs make one pass measure the mean square over an output's columns.
+    for name, output in network.outputs.items():
+        signs = random.choice((-1.0, 1.0), values[output.operation].shape)
+        sizes = output.unit / samples.allowances[name] / np.sqrt(len(signs))
+        add(output.operation, signs * sizes[:, None])
+    found, least = {}, _least_gains(network)
+    for operation in track(network.operations[::-1], "Measuring precision"):
+        x = values.pop(operation)
+        slope = slopes.pop(operation) if operation in slopes else 0 * x
         for a, b, factor in operation.products:
             add(a, factor * slope * values[b])
             add(b, factor * slope * values[a])
         for source, weights in operation.terms:
             add(source, _apply(weights, slope, transposed=True))
-        energy = np.maximum(np.sum(slope**2, axis=0), _LEAST_GAIN**2)
-        inputs = [np.mean(values[source] ** 2, axis=0) for source, _ in operation.terms]
-        sizes = [float(np.sqrt(np.max(energy * factor))) + _TINY for factor in (1, *inputs)]
-        rounding = tuple(_rounding(w, values[source], slope) for source, w in operation.terms)
+        energy = _dots(slope, slope)
+        floored = np.maximum(energy, least[operation] ** 2)
         found[operation] = Gain(
-            sizes[0], tuple(sizes[1:]), rounding, values[operation].mean(axis=1)
+            value=rms(np.sqrt(energy)),
+            least=least[operation],
+            weights=tuple(rms(np.sqrt(floored * squares[s])) for s, _ in operation.terms),
+            rounding=tuple(
+                rms(_rounding_shifts(w, values[s] - means[s][:, None], slope))
+                if isinstance(w, Map)
+                else _TINY
+                for s, w in operation.terms
+            ),
+            cube=rms(_dots(slope * x, x * x)),
+            mean=means[operation],
         )
     return found

@@ -10,16 +10,21 @@ from itertools import pairwise
 from math import hypot, log2, sqrt
 
 from hecompile.backends.ckks.layout.choose import Choice
-from hecompile.backends.ckks.operations import Operation
+from hecompile.backends.ckks.layout.layouts import Frame
+from hecompile.backends.ckks.operations import Operation, sinks
 from hecompile.backends.ckks.precision import integers
 from hecompile.backends.ckks.precision.sensitivity import Gain
 from hecompile.common.arrays import Floats
 from hecompile.crypto.ckks import noise
 
+_CROSS_TALK = 8
+"""In allowances: what the worst accepted row may add to the error of the rows beside it."""
+
 
 def assign_stages(operations: list[Operation]) -> dict[Operation, int]:
-    """As early as possible, but linear maps wait until they are needed, where they cost less."""
+    """Each operation's stage: the earliest, but a linear map waits, since later it costs less."""
     stages = {operation: operation.depth for operation in operations}
+    stages |= dict.fromkeys(sinks(operations), max(stages.values()))
     needed: dict[Operation, int] = {}
     for operation in reversed(operations):
         if operation.terms and not operation.products and operation in needed:
@@ -31,23 +36,41 @@ def assign_stages(operations: list[Operation]) -> dict[Operation, int]:
 
 @dataclass
 class Stage:
+    """What the operations of one stage require of the modulus chain, and what they cost."""
+
     multiplies: bool = False
     floor: float = 1.0
     """The least scale of its results."""
     rescaled_floor: float = 1.0
-    """The same, if they have been rescaled."""
+    """The least scale of its results if they have been rescaled."""
     weights: dict[int, float] = field(default_factory=dict)
     """For each earlier stage that it reads, the least scale of those weights."""
     limb_seconds: float = 0.0
+    """The time of its operations, for each limb that they work on."""
     ciphertexts: int = 0
 
 
 @dataclass(frozen=True)
-class Needs:
+class Margins:
+    """What a plan keeps in hand beyond the noise model's demands."""
+
+    bits: float = log2(1.3)
+    """On every source of error."""
+    key_bits: float = 0.0
+    """More on the noise that depends on the key, which shortens the key's life."""
+    limit_bits: int = 0
+    """On the outputs' limits."""
+    bootstrap_error: float = 1.5
+    """The error that bootstraps may be estimated to add, in allowances. The estimate is high."""
+
+
+@dataclass(frozen=True)
+class RequiredScales:
+    """The least scales at which a network meets its allowances."""
+
     stages: list[Stage]
     weight_bits: Mapping[tuple[Operation, int], float]
     """The least scale of each term."""
-    means: Mapping[Operation, Floats]
     rescaled_bits: Mapping[Operation, float]
     """The least scale of each result, if it has been rescaled."""
 
@@ -63,28 +86,63 @@ def _lift_floors(stages: list[Stage]) -> None:
             before.rescaled_floor = max(before.rescaled_floor, least)
 
 
-def measure_needs(
+def _value_gains(
+    gains: Mapping[Operation, Gain], choices: Mapping[Operation, Choice], frame: Frame
+) -> dict[Operation, float]:
+    """The gains for noise that differs from slot to slot, of which decoding averages some away."""
+    periods = {o: c.schedule.width if c.schedule else c.layout.period for o, c in choices.items()}
+    for operation in sorted(periods, key=lambda operation: -operation.depth):
+        for source in operation.sources:
+            periods[source] = max(periods[source], periods[operation])
+    return {
+        o: max(gain.value * noise.after_averaging(periods[o], frame.features), gain.least)
+        for o, gain in gains.items()
+    }
+
+
+def _weight_noise(choice: Choice, term: int, stride: int) -> float:
+    """The error that encoding one term's weights adds to an element, for sources of size 1."""
+    assert choice.schedule
+    pattern, width = choice.schedule.patterns[term], choice.schedule.width
+    products = pattern.products / choice.layout.count * width / choice.layout.period
+    if pattern.plain_period > 1:
+        source = pattern.source
+        products *= min(len(source.position) / (source.count * source.period), 2)
+    size = noise.diagonals(pattern.plain_period, stride, products, choice.takes_real_part)
+    return size * width / pattern.width
+
+
+def required_scales(
     stages: Mapping[Operation, int],
     gains: Mapping[Operation, Gain],
     choices: Mapping[Operation, Choice],
-    degree: int,
-    stride: int,
+    frame: Frame,
     public_key: bool,
-    margin: float,
-) -> Needs:
-    """Share the allowed variance evenly between the sources of noise, less `margin` bits."""
-    found = [Stage() for _ in range(max(stages.values()) + 1)]
-    share = margin + log2(len(stages) + sum(len(operation.terms) for operation in stages)) / 2
+    margins: Margins,
+    neighbours: Mapping[Operation, Floats],
+) -> RequiredScales:
+    """Share the allowed variance evenly between the sources of error.
+
+    `neighbours` bounds the values of the rows that a row meets through its weights of zero.
+    """
+    found, degree = [Stage() for _ in range(max(stages.values()) + 1)], 2 * frame.slots
+    share = log2(len(stages) + sum(len(operation.terms) for operation in stages)) / 2
+    # Noise in a packed row's few slots evens out less, and its bits cost less.
+    share += margins.bits + 0.5 * (frame.features > 1)
     rounding, switching = noise.rounding(degree), noise.switching(degree, 1)
+    noise_bits = {
+        operation: share + margins.key_bits + log2(gain)
+        for operation, gain in _value_gains(gains, choices, frame).items()
+    }
+    rescaled_bits = {operation: bits + log2(rounding) for operation, bits in noise_bits.items()}
     weight_bits = {}
-    rescaled_bits = {o: share + log2(gain.value * rounding) for o, gain in gains.items()}
 
     def require(stage: int, source: int, bits: float) -> None:
         found[stage].weights[source] = max(found[stage].weights.get(source, 0.0), bits)
 
     def disturb(operation: Operation, size: float) -> None:
         stage = found[stages[operation]]
-        stage.floor = max(stage.floor, share + log2(gains[operation].value * size))
+        stage.floor = max(stage.floor, noise_bits[operation] + log2(size))
 
     for operation, index in stages.items():
         stage, choice, gain = found[index], choices[operation], gains[operation]
@@ -92,26 +150,25 @@ def measure_needs(
         stage.ciphertexts += choice.layout.count
         stage.limb_seconds += choice.seconds
         stage.rescaled_floor = max(stage.rescaled_floor, rescaled_bits[operation])
-        disturb(operation, noise.plaintext(choice.layout.period, stride))
+        bias = noise.plaintext(choice.layout.period, frame.stride) * max(gain.value, gain.least)
+        stage.floor = max(stage.floor, share + log2(bias))
         if not operation.sources:
             disturb(operation, noise.fresh(degree, public_key))
         for factor in operation.factors:
             if stages[factor] < index - 1:
-                require(index - 1, stages[factor], share + log2(gains[factor].value / 8))
+                size = max(gains[factor].value, gains[factor].least) / 8
+                require(index - 1, stages[factor], share + log2(size))
         if not (schedule := choice.schedule):
             continue
-        repeats = schedule.width // choice.layout.period
         if schedule.rotates or choice.takes_real_part:
             disturb(operation, rounding)
         for term, (source, weights) in enumerate(operation.terms):
-            survey = schedule.surveys[term]
-            size = noise.plaintext(survey.plain_period, stride)
-            size *= sqrt(survey.products / choice.layout.count * repeats)
-            if survey.plain_period > 1:
-                filled = len(survey.source.position) / (survey.source.count * survey.source.period)
-                size *= sqrt(min(filled, 2)) * (1.5 if choice.takes_real_part else 1)
-            bits = share + log2(gain.weights[term] * size * schedule.width / survey.width)
-            if survey.plain_period == 1 and schedule.width == survey.width:
+            pattern, size = schedule.patterns[term], gain.weights[term]
+            if schedule.rotates and source in neighbours:
+                worst = sqrt(float((neighbours[source] ** 2).mean()))
+                size = max(size, max(gain.value, gain.least) * worst / _CROSS_TALK)
+            bits = share + log2(size * _weight_noise(choice, term, frame.stride))
+            if pattern.plain_period == 1 and schedule.width == pattern.width:
                 bits = max(bits, share + log2(gain.rounding[term]))
                 if stages[source] == index - 1 and len(operation.terms) == 1:
                     bits = min(bits, integers.exact_bits(weights) + 1e-9)
@@ -120,5 +177,4 @@ def measure_needs(
             if schedule.babies[term] != (0,):
                 disturb(source, switching)
     _lift_floors(found)
-    means = {operation: gain.mean for operation, gain in gains.items()}
-    return Needs(found, weight_bits, means, rescaled_bits)
+    return RequiredScales(found, weight_bits, rescaled_bits)

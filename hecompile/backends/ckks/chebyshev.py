@@ -1,0 +1,54 @@
+"""Chebyshev series as operations, by baby and giant steps.
+
+Identities: T(a + b) = 2 T(a) T(b) - T(a - b), and so p = q T(g) + r for g a power of two.
+"""
+
+import numpy as np
+
+from hecompile.backends.ckks.operations import Operation
+from hecompile.common.arrays import Floats, Indices
+
+
+def _degree(coefficients: Floats) -> int:
+    return int(np.flatnonzero(coefficients.any(axis=0)).max(initial=0))
+
+
+class ChebyshevBasis:
+    """The Chebyshev powers of one operation, each made once. A `node` labels what is new."""
+
+    def __init__(self, x: Operation) -> None:
+        self.powers, self._ones = {1: x}, np.ones(x.size)
+
+    def power(self, k: int, node: str) -> Operation:
+        if k not in self.powers:
+            # Squares are cheaper, and their operands are at one level already.
+            a, size = k // 2 if k % 2 == 0 else 1 << k.bit_length() - 1, len(self._ones)
+            product = ((self.power(a, node), self.power(k - a, node), 2),)
+            if 2 * a == k:
+                self.powers[k] = Operation(node, size, product, (), -self._ones)
+            else:
+                difference = (self.power(2 * a - k, node), -self._ones)
+                self.powers[k] = Operation(node, size, product, (difference,))
+        return self.powers[k]
+
+    def series(self, node: str, coefficients: Floats, channel: Indices) -> Operation:
+        """A series of degree below `2**k`, in `k` levels."""
+        levels = max(1, (coefficients.shape[1] - 1).bit_length())
+        babies = 1 << (levels + 1) // 2
+
+        def part(c: Floats, room: int) -> Operation:
+            products = []
+            while (degree := _degree(c)) > 1 and (degree >= babies or degree > 1 << room - 1):
+                giant = 1 << degree.bit_length() - 1
+                if degree == giant and degree <= 1 << room - 1:
+                    break
+                quotient, c = 2 * c[:, giant : degree + 1], c[:, :giant].copy()
+                quotient[:, 0] /= 2
+                c[:, 2 * giant - degree :] -= quotient[:, :0:-1] / 2
+                products.append((part(quotient, room - 1), self.power(giant, node), 1))
+            used = [k for k in range(1, c.shape[1]) if c[:, k].any()]
+            terms = tuple((self.power(k, node), c[channel, k]) for k in used)
+            terms = terms if terms or products else ((self.powers[1], 0 * self._ones),)
+            return Operation(node, len(channel), tuple(products), terms, c[channel, 0])
+
+        return part(coefficients, levels)

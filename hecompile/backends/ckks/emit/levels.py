@@ -1,0 +1,153 @@
+"""First pass: bring every operand to the level at which it is read, by a drop or a bootstrap."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from hecompile.backends.ckks.emit.keys import KeyChooser
+from hecompile.backends.ckks.layout.choose import Choice, schedule_terms
+from hecompile.backends.ckks.layout.diagonals import DiagonalPattern, find_pattern
+from hecompile.backends.ckks.layout.layouts import Layout
+from hecompile.backends.ckks.maps import Map, Weights
+from hecompile.backends.ckks.operations import Operation
+from hecompile.backends.ckks.precision.modulus_chain import ModulusChain
+
+SECOND_PASS_GAIN = 2.0**10
+"""How much smaller an iterated bootstrap's error is than a single one's."""
+
+# Trial rings share their Fourier maps.
+_kept_pattern: Callable[..., DiagonalPattern] = lru_cache(64)(find_pattern)
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An operation's result at one level. By itself, it is an input of the block."""
+
+    operation: Operation
+    layout: Layout
+    level: int
+
+
+@dataclass(frozen=True, eq=False)
+class Computed(Value):
+    """The operation on `terms` of any higher level and `factors` of exactly the next."""
+
+    choice: Choice
+    terms: tuple[Value, ...]
+    factors: tuple[Value, ...] = ()
+    folds: tuple[int, ...] = ()
+    """Rotations to sum over, beyond those of the choice's schedule."""
+    conjugate: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Dropped(Value):
+    """The source times 1, so that it has the scale of a lower level."""
+
+    source: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Bootstrapped(Value):
+    """The source, taken from level 0 to the top level."""
+
+    source: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Raised(Value):
+    """The source under the whole modulus: the middle of a bootstrap."""
+
+    source: Value
+
+
+class Leveler:
+    """Lists a block's `values` in order. With `iterates`, every bootstrap has a second pass."""
+
+    def __init__(self, chain: ModulusChain, keys: KeyChooser, iterates: bool = False) -> None:
+        self._chain, self._keys, self._iterates = chain, keys, iterates
+        self.top, self.bootstrap_level = len(chain.levels) - 1, int(iterates)
+        self.values: list[Value] = []
+        self.latest: dict[Operation, Value] = {}
+        self._at_level: dict[tuple[Operation, int], Value] = {}
+
+    def add(self, value: Value) -> Value:
+        self.values.append(value)
+        self.latest[value.operation] = value
+        return value
+
+    def compute(self, operation: Operation, choice: Choice, level: int) -> Value:
+        terms = tuple(self._at_least(source, level + 1) for source, _ in operation.terms)
+        factors = tuple(self._exactly(factor, level + 1) for factor in operation.factors)
+        return self.add(Computed(operation, choice.layout, level, choice, terms, factors))
+
+    def compute_in(self, operation: Operation, layout: Layout, level: int) -> Value:
+        """Compute an operation that the search over layouts has not scheduled."""
+        sources = [self.latest[source] for source, _ in operation.terms]
+        return self.compute(operation, self._choice(operation, sources, layout, level), level)
+
+    def linear(
+        self,
+        terms: Sequence[tuple[Value, Weights]],
+        level: int,
+        bias: np.typing.NDArray[np.float64] | None = None,
+        folds: tuple[int, ...] = (),
+        conjugate: bool = False,
+    ) -> Value:
+        """A sum of linear maps of values from higher levels, in the layout of the first."""
+        sources, first = tuple(value for value, _ in terms), terms[0][0]
+        reads = tuple((value.operation, weights) for value, weights in terms)
+        operation = Operation(first.operation.node, first.operation.size, (), reads, bias)
+        choice = self._choice(operation, sources, first.layout, level)
+        return self.add(
+            Computed(operation, first.layout, level, choice, sources, (), folds, conjugate)
+        )
+
+    def _choice(
+        self, operation: Operation, sources: Sequence[Value], layout: Layout, level: int
+    ) -> Choice:
+        if not operation.terms:
+            return Choice(layout, 0)
+        patterns = [
+            (_kept_pattern if isinstance(weights, Map) else find_pattern)(
+                weights, source.layout, layout
+            )
+            for source, (_, weights) in zip(sources, operation.terms, strict=True)
+        ]
+        limbs = self._chain.levels[level + 1].limbs
+        special = self._keys.quickest_special(limbs)
+        return Choice(layout, 0, schedule_terms(patterns, self._keys.prices, limbs, special))
+
+    def _dropped(self, value: Value, level: int) -> Value:
+        if value.level > level:
+            value = Dropped(value.operation, value.layout, level, value)
+            self.values.append(value)
+        return value
+
+    def _bootstrapped(self, value: Value) -> Value:
+        return self.add(
+            Bootstrapped(value.operation, value.layout, self.top, self._dropped(value, 0))
+        )
+
+    def _iterated(self, x: Value) -> Value:
+        """Bootstrap the first pass's magnified error too (Bae, Cheon, Cho, Kim and Kim, 2022)."""
+        ones, first = np.ones(x.operation.size), self._bootstrapped(x)
+        error = self.linear([(x, SECOND_PASS_GAIN * ones), (first, -SECOND_PASS_GAIN * ones)], 0)
+        second = self._bootstrapped(error)
+        return self.linear([(first, ones), (second, ones / SECOND_PASS_GAIN)], self.top - 1)
+
+    def _at_least(self, operation: Operation, level: int) -> Value:
+        if (value := self.latest[operation]).level < level:
+            self.latest[operation] = (self._iterated if self._iterates else self._bootstrapped)(
+                value
+            )
+        return self.latest[operation]
+
+    def _exactly(self, operation: Operation, level: int) -> Value:
+        if (operation, level) not in self._at_level:
+            self._at_level[operation, level] = self._dropped(
+                self._at_least(operation, level), level
+            )
+        return self._at_level[operation, level]

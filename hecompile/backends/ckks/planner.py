@@ -1,0 +1,143 @@
+"""The plans for a network in one ring, with one number of rows to a ciphertext."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from itertools import islice, takewhile
+from math import ceil, isfinite, log2, prod
+
+from hecompile.backends.ckks.bootstrap import options, procedure
+from hecompile.backends.ckks.bootstrap.procedure import Bootstrapper
+from hecompile.backends.ckks.costs import PriceList
+from hecompile.backends.ckks.layout.choose import Choice, choose_layouts
+from hecompile.backends.ckks.layout.layouts import Frame
+from hecompile.backends.ckks.operations import Operation
+from hecompile.backends.ckks.plan import Plan
+from hecompile.backends.ckks.precision import modulus_chain
+from hecompile.backends.ckks.precision.modulus_chain import Outline
+from hecompile.backends.ckks.precision.stages import Margins, RequiredScales, required_scales
+from hecompile.backends.ckks.problem import Problem
+from hecompile.crypto.ring.modular import MAX_PRIME_BITS
+from hecompile.crypto.ring.ring import Ring
+
+_CHAINS = 5  # priced in full, for each width of primes
+_WIDEST = (MAX_PRIME_BITS - 3, MAX_PRIME_BITS)
+_WHOLE_PIECES = (31.9, 41.9, 44.9, MAX_PRIME_BITS)  # primes that integer products cut with no waste
+_LEAST_SPECIAL_BITS = 20
+_FEWEST_SPECIAL = 3  # in a ring that bootstraps
+_DEEP_LIMBS = 10  # a guess at an operation's limbs there
+_LEAST_DEEP_BITS = 30
+_PESSIMISM, _HOPELESS = 2, 8
+"""The bits that a bootstrapped chain may lack and still do, and beyond which it cannot."""
+
+
+class Planner:
+    """Makes plans. With `spreads`, outputs that could wrap around get empty slots beside them."""
+
+    def __init__(self, problem: Problem, spreads: bool | None = None) -> None:
+        self.problem = problem
+        self._spread = [
+            value.operation
+            for name, value in problem.network.outputs.items()
+            if (problem.ranges[name].wants_empty_slots if spreads is None else spreads)
+        ]
+        self.layouts = cache(self._choose_layouts)
+
+    def _limbs(self, stage: int, bootstraps: bool) -> int:
+        """A guess at a stage's limbs, for the choices that come before the chain."""
+        return _DEEP_LIMBS if bootstraps else 2 + ceil(0.7 * (self.problem.depth - stage))
+
+    def _guessed_prices(self, frame: Frame, bootstraps: bool) -> PriceList:
+        ring = Ring(2 * frame.slots, (2**36,) * self._limbs(0, bootstraps), (2**48,) * 3)
+        return PriceList(ring, self.problem.profile)
+
+    def _choose_layouts(self, frame: Frame, bootstraps: bool) -> dict[Operation, Choice]:
+        limbs = {o: self._limbs(stage, bootstraps) for o, stage in self.problem.stages.items()}
+        prices = self._guessed_prices(frame, bootstraps)
+        return choose_layouts(self.problem.network, prices, frame, limbs, self._spread)
+
+    def scales(self, frame: Frame, bootstraps: bool, margins: Margins) -> RequiredScales:
+        problem, choices = self.problem, self.layouts(frame, bootstraps)
+        neighbours = problem.proven_bounds if frame.in_runs else {}
+        public_key = problem.target.public_key
+        scales = required_scales(
+            problem.stages, problem.gains, choices, frame, public_key, margins, neighbours
+        )
+        for index, stage in enumerate(scales.stages):
+            stage.limb_seconds /= self._limbs(index, bootstraps)
+        return scales
+
+    def headroom(self, frame: Frame, bootstraps: bool, margins: Margins) -> float:
+        """The bits that the last modulus needs above its scale."""
+        choices, needed = self.layouts(frame, bootstraps), []
+        for name, value in self.problem.network.outputs.items():
+            sizes = self.problem.ranges[name]
+            limit = min(sizes.least_limit + margins.limit_bits, sizes.most_limit)
+            needed.append(sizes.headroom(limit, choices[value.operation].layout, frame.stride))
+        return max(needed)
+
+    def outlines(
+        self, frame: Frame, scales: RequiredScales, headroom: float, limit: int
+    ) -> Iterator[list[Outline]]:
+        """For each width of primes that is worth a try, the chains of fewer bits than `limit`."""
+        prices = self._guessed_prices(frame, False)
+        for widest in _WHOLE_PIECES if frame.features == 1 else _WIDEST:
+            yield modulus_chain.outlines(scales.stages, prices, widest, headroom, limit)
+
+    def leveled(self, frame: Frame, limit: int, margins: Margins) -> Iterator[Plan]:
+        """Plans without a bootstrap, whose whole modulus has at most `limit` bits."""
+        scales, headroom = self.scales(frame, False, margins), self.headroom(frame, False, margins)
+        # Without rotations, keys are switched only at large scales, where their noise is slight.
+        slack = 12 if frame.features == 1 else -1
+        for outlines in self.outlines(frame, scales, headroom, limit - _LEAST_SPECIAL_BITS):
+            chains = (
+                modulus_chain.chain_in(ring, outline, scales.stages, outline.scales[-1])
+                for outline in outlines
+                if (ring := modulus_chain.pick_ring(outline, 2 * frame.slots, limit, slack))
+            )
+            for chain in islice(chains, _CHAINS):
+                yield Plan(self.problem, frame, self.layouts(frame, False), scales, chain)
+
+    def bootstrapped(self, frame: Frame, limit: int, margins: Margins) -> Iterator[Plan]:
+        """Plans that may bootstrap, whose whole modulus has at most `limit` bits."""
+        headroom = ceil(self.headroom(frame, True, margins))
+
+        def rings(slots: int, bits: float) -> Iterable[Ring]:
+            every = (
+                procedure.ring_for(2 * frame.slots, slots, levels, bits, headroom, limit)
+                for levels in range(1, self.problem.depth + 4)
+            )
+            return takewhile(lambda ring: len(ring.special) >= _FEWEST_SPECIAL, every)
+
+        return self.bootstrapped_in(rings, frame, margins)
+
+    def bootstrapped_in(
+        self, rings: Callable[[int, float], Iterable[Ring]], frame: Frame, margins: Margins
+    ) -> Iterator[Plan]:
+        """Plans in the `rings` for a bootstrap's slots and the bits of the model's scales."""
+        problem, choices = self.problem, self.layouts(frame, True)
+        scales, headroom = self.scales(frame, True, margins), self.headroom(frame, True, margins)
+        needed = max(max([s.rescaled_floor, *s.weights.values()]) for s in scales.stages)
+        if (
+            problem.depth < 2
+            or not isfinite(needed)
+            or needed > procedure.MOST_SCALE_BITS + _HOPELESS
+        ):
+            return
+        # Half bits let plans share the prices of their bootstraps.
+        bits = min(max(_LEAST_DEEP_BITS, ceil(2 * needed) / 2), procedure.MOST_SCALE_BITS)
+
+        def bootstrappers(slots: int) -> Iterator[Bootstrapper]:
+            for ring in rings(slots, bits):
+                found = procedure.bootstrapper(ring, slots, problem.profile)
+                lowest = found.chain.levels[0]
+                if log2(prod(ring.basis(lowest.limbs)) / lowest.scale) >= headroom - 0.01:
+                    yield found
+
+        layouts, budget = {o: c.layout for o, c in choices.items()}, margins.bootstrap_error
+        known = (layouts, problem.gains, problem.proven_bounds)
+        for way in options.options(
+            problem.stages, scales.stages, *known, frame, bootstrappers, budget
+        ):
+            excess = max(way.error / budget, 2 ** (needed - bits - _PESSIMISM))
+            chain = way.bootstrapper.chain
+            yield Plan(problem, frame, choices, scales, chain, way, excess * (excess > 1))

@@ -1,0 +1,87 @@
+"""A network to be planned, with all that is known of it before any ring is chosen."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from hecompile.analysis.ranges import interval_bounds
+from hecompile.backends.ckks import maps
+from hecompile.backends.ckks.operations import Operation
+from hecompile.backends.ckks.precision import headroom, sensitivity
+from hecompile.backends.ckks.precision.bounds import operation_bounds
+from hecompile.backends.ckks.precision.samples import Samples
+from hecompile.backends.ckks.precision.stages import assign_stages
+from hecompile.backends.ckks.translate import translate
+from hecompile.common.arrays import Bounds, Floats
+from hecompile.crypto.ring.profile import DeviceProfile
+from hecompile.errors import ModelError, ResourceError
+from hecompile.ir.graph import Graph, Linear
+from hecompile.ir.rewrite import elements
+
+_GROWTHS = (1.5, np.inf)  # split the chains of linear maps that would swell, or fuse them all
+_BYTES_PER_WEIGHT, _BYTES_PER_ELEMENT = 48, 256
+"""What planning takes for each entry of a linear map's matrix, and each value of one row."""
+
+
+class Problem:
+    """One way to fuse a graph's linear maps, and what a plan for it has to meet."""
+
+    def __init__(
+        self, samples: Samples, bounds: Mapping[str, Bounds], growth: float, profile: DeviceProfile
+    ) -> None:
+        self.target, self.profile, self._bounds = samples.target, profile, bounds
+        self.memory_bytes = self.target.allowed_bytes
+        self.network = translate(samples.graph, samples.sizes, samples.allowances, growth)
+        self.stages = assign_stages(self.network.operations)
+        self.depth = max(self.stages.values())
+        self.ranges = headroom.output_ranges(self.network, samples, bounds)
+        self.fillers = headroom.fillers(self.network, samples, self.ranges)
+        with np.errstate(all="ignore"):
+            self.gains = sensitivity.gains(self.network, samples)
+        for operation, gain in self.gains.items():
+            if not np.isfinite([gain.value, gain.cube, *gain.weights]).all():
+                raise ModelError(
+                    f"no precision is enough for {operation.node}: its errors overflow"
+                )
+
+    @property
+    def is_proven(self) -> bool:
+        return self.target.proven is not None
+
+    @cached_property
+    def proven_bounds(self) -> Mapping[Operation, Floats]:
+        """The largest size of each operation's elements. Empty if no proof was asked for."""
+        return operation_bounds(self.network, self._bounds) if self.is_proven else {}
+
+
+def _chains(graph: Graph) -> list[tuple[maps.Factor, ...]]:
+    return [n.factors for n in graph.nodes.values() if isinstance(n, Linear) and n.factors]
+
+
+def _planning_bytes(graph: Graph, weights: int) -> int:
+    return weights * _BYTES_PER_WEIGHT + elements(graph) * _BYTES_PER_ELEMENT
+
+
+def require_memory(graph: Graph, allowed: int) -> None:
+    """Refuse a graph that planning has no room for, before any of it is done."""
+    weights = sum(maps.most_entries([factor]) for chain in _chains(graph) for factor in chain)
+    if (needed := _planning_bytes(graph, weights)) > allowed:
+        raise ResourceError(
+            f"compiling this model needs about {needed / 1e9:.2g} GB of memory, for "
+            f"{weights:,} products and {elements(graph):,} values in each row, and "
+            f"{allowed / 1e9:.2g} GB are allowed; pass a larger --memory, on a machine that has it"
+        )
+
+
+def problems(samples: Samples, profile: DeviceProfile) -> list[Problem]:
+    """One for each distinct way to fuse the graph's linear maps that there is memory for."""
+    graph, target, chains = samples.graph, samples.target, _chains(samples.graph)
+    bounds = dict(target.proven or {})
+    if not bounds.keys() >= graph.nodes.keys():
+        bounds = interval_bounds(graph, target.bounds) | bounds
+    growths = {sum(len(maps.split(chain, g)) for chain in chains): g for g in _GROWTHS}
+    fused = sum(maps.most_entries(chain) for chain in chains)
+    if 2 * _planning_bytes(graph, fused) > target.allowed_bytes and len(growths) > 1:
+        del growths[len(chains)]
+    return [Problem(samples, bounds, growth, profile) for growth in growths.values()]
