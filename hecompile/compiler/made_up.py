@@ -69,7 +69,7 @@ def _document(step: TokenCounts, rng: np.random.Generator) -> str:
     is_split = any(isinstance(stage, Tokenize) for stage in step.stages)
     length = int(_LONGEST_DOCUMENT ** rng.random()) - 1 if is_split else 1
     grams = (step.grams[at] for at in rng.integers(len(step.grams), size=length))
-    tokens = [token for gram in grams for token in gram]
+    tokens: list[str] = [token for gram in grams for token in gram]
     if not is_split:
         return tokens[0]
     while max(step.counts([" ".join(tokens)]).values(), default=0) > LEAST_COUNT_LIMIT:

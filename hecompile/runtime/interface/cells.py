@@ -45,7 +45,7 @@ def placeholder(spec: ModelInput, count: int, number: float = UNREADABLE) -> NDA
 def as_array(values: Any, spec: ModelInput) -> NDArray[Any]:
     try:
         if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-            values = np.where(values.mask, None, values.data.astype(object))
+            values = np.where(values.mask, np.array(None), values.data)
         is_list = not hasattr(values, "__array__")
         array = np.asarray(values, object if spec.is_text and is_list else None)
         return np.atleast_1d(array) if spec.is_text else array

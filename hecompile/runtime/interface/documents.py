@@ -13,7 +13,7 @@ from hecompile.common.arrays import Bounds, Floats, Indices
 from hecompile.errors import FileError
 
 _START, _END = "\x02", "\x03"
-_SCALINGS = {"count": np.positive, "binary": np.sign, "log": np.log1p}
+_SCALINGS: dict[str, np.ufunc] = {"count": np.positive, "binary": np.sign, "log": np.log1p}
 _NORMS = {"L1": 1, "L2": 2, "MAX": np.inf}
 
 

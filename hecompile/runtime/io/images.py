@@ -105,7 +105,7 @@ def _pixels(stored: "Image", spec: ModelInput) -> NDArray[Any]:
                 "it has transparent pixels, and the model has no channel for that; put it on the "
                 "background that the training images had"
             )
-    return np.atleast_3d(np.asarray(image.convert(_MODES[channels])))
+    return np.asarray(image.convert(_MODES[channels])).reshape(image.height, image.width, channels)
 
 
 def _has_deep_channels(stored: "Image") -> bool:
