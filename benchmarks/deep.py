@@ -15,9 +15,9 @@ from benchmarks.families import compile_by_command
 from benchmarks.measure import median_of, process, publish, timed
 from benchmarks.models import SHARED, Case, pixels
 from hecompile.backends.ckks.bootstrap.procedure import failure_probability
+from hecompile.backends.ckks.bootstrap.standalone import bootstrap_only
 from hecompile.crypto.ring.ring import MAX_MODULUS_BITS, SPARSE_DEGREE
 from hecompile.runtime.schemes import ckks as scheme
-from tests.support.ckks import refresh_only
 
 ENCRYPTED_ROWS = {"ace_resnet20_cifar10": 5, "gapsdk_gru": 1, "marabou_tf_self_attention": 2}
 
@@ -25,7 +25,7 @@ ENCRYPTED_ROWS = {"ace_resnet20_cifar10": 5, "gapsdk_gru": 1, "marabou_tf_self_a
 def bootstrap(_):
     table = []
     for slots in (SPARSE_DEGREE // 2, 256):
-        circuit = refresh_only(SPARSE_DEGREE, slots, 12, MAX_MODULUS_BITS[128][SPARSE_DEGREE])
+        circuit = bootstrap_only(SPARSE_DEGREE, slots, 12, MAX_MODULUS_BITS[128][SPARSE_DEGREE])
         client = scheme.Client(circuit.parameters)
         holder = client.key_holder(client.make_secret())
         x = np.random.default_rng(0).uniform(-1, 1, (1, slots))

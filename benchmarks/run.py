@@ -6,6 +6,7 @@ import pkgutil
 SECTIONS = {
     "peers": "peers.compare:run",
     "slow-peers": "peers.compare:run_slow",
+    "promise": "promise.section:run",
     "peak": "peak:run",
     "families": "families:run",
     "commands": "commands:run",

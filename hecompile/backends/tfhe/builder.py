@@ -11,39 +11,38 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from hecompile.backends.tfhe.forms import Form, Wire
+from hecompile.backends.tfhe.forms import Wire, WireForm
 from hecompile.circuits.tfhe.instructions import (
-    INPUT_BITS,
     MODULUS,
     WIDTH,
-    Circuit,
-    Entry,
-    Exit,
     Lookup,
-    Ports,
+    LookupCircuit,
+    SparseProduct,
     Sum,
-    Term,
 )
+from hecompile.circuits.tfhe.ports import INPUT_BITS, InputPort, OutputPort, Ports
 from hecompile.common.arrays import Bounds, Floats, Indices
 from hecompile.ir.factors import Matrix
 
 _ALARM_LIFT = 2
 """In cells, what a guarded table adds to each entry, so that a negated or zero one stands out."""
 _MOST_COUNTED = 255
-"""A larger count would need lookups with less noise, so its groups are watched in turn."""
+"""The most groups whose alarms one result counts. More would need lookups with less noise."""
 _SLACK = 0.01
 
 
 @dataclass(frozen=True)
 class Table:
-    """Arrays are `[cells, size]` or `[size]`."""
+    """A lookup's real values, with a column for each element."""
 
-    values: Floats
+    values: Floats  # [cells, size]
     guarded: Any = False
     """The elements that raise the alarm in the upper half, and in cells whose value is NaN."""
 
 
-class Builder:
+class CircuitBuilder:
+    """Collects sums and lookups of real values, and chooses their integers at the end."""
+
     def __init__(self, lookup_bits: int, weight_bits: int) -> None:
         self.bits, self.cells = lookup_bits, 1 << lookup_bits
         self.lookups = 0
@@ -51,20 +50,20 @@ class Builder:
         self._largest_weight = 1 << weight_bits
         self._watched = max(1, (2 * self.cells - 3) // (2 * _ALARM_LIFT))
         """How many guarded elements one lookup can watch without their sum wrapping."""
-        self._entries: dict[Wire, Entry] = {}
-        self._sums: dict[Wire, Form] = {}
+        self._inputs: dict[Wire, InputPort] = {}
+        self._sums: dict[Wire, WireForm] = {}
         self._tables: dict[Wire, tuple[Wire, Table | None]] = {}
         self._order: list[Wire] = []
-        self._exits: list[tuple[Wire, Exit]] = []
+        self._outputs: list[tuple[Wire, OutputPort]] = []
 
-    def enter(self, port: Entry, rows: Floats) -> Form:
+    def input(self, port: InputPort, rows: Floats) -> WireForm:
         ones = np.ones(len(port.low))
         samples = np.ascontiguousarray(((rows - port.low) / port.span).T)
         wire = Wire(ones, samples, 0, ones * 2.0 ** (self.bits - INPUT_BITS))
-        self._entries[wire] = port
-        return Form.of(wire) * port.span + port.low
+        self._inputs[wire] = port
+        return WireForm.reading(wire) * port.span + port.low
 
-    def settled_bounds(self, form: Form, step_for: Callable[[Bounds], Floats]) -> Bounds:
+    def settled_bounds(self, form: WireForm, step_for: Callable[[Bounds], Floats]) -> Bounds:
         """Bounds that still hold once the weights are rounded for the step that they lead to."""
         low, high = least, most = form.bounds()
         slack = _SLACK * np.maximum(high - low, 1e-6 * np.maximum(np.abs(high), 1e-12))
@@ -76,19 +75,19 @@ class Builder:
                 return low, high
             slack = slack * np.where((low <= least) & (most <= high), 1, 2)
 
-    def sum(self, cells: Form) -> Wire:
+    def sum(self, cells: WireForm) -> Wire:
         """A wire for a form that counts in cells. Only sums and lookups of it may follow."""
         rounded, units = self._rounded(cells)
         for source, unit in units.items():
             source.unit = unit
         ones = np.ones(cells.size)
         wire = Wire(ones * np.inf, rounded.samples.T, cells.depth, ones)
-        self._sums[wire] = Form(rounded.terms, rounded.bias)
+        self._sums[wire] = WireForm(rounded.matrices, rounded.bias)
         self._order.append(wire)
         return wire
 
-    def lookup(self, source: Wire, table: Table, samples: Floats) -> Form:
-        """`samples` are the results on the sample rows."""
+    def lookup(self, source: Wire, table: Table, samples: Floats) -> WireForm:
+        """Look `source` up in `table`. `samples` are the results on the sample rows."""
         least: Floats = np.nanmin(table.values, axis=0)
         values = table.values - least
         span = np.nanmax(values, axis=0)
@@ -96,31 +95,36 @@ class Builder:
         with np.errstate(divide="ignore"):
             coarsest = np.where(table.guarded, 1 / (self._watched * span), np.inf)
         shifted = Table(values, np.broadcast_to(table.guarded, span.shape))
-        return Form.of(self._table_wire(source, shifted, span, samples - least, coarsest)) + least
+        return (
+            WireForm.reading(self._table_wire(source, shifted, span, samples - least, coarsest))
+            + least
+        )
 
-    def all_of(self, total: Form) -> Form:
+    def all_of(self, total: WireForm) -> WireForm:
         """Whether a whole number from 0 to `cells` is `cells`: the first cell of the upper half."""
         source, ones = self.sum(total), np.ones(total.size)
-        if any(abs(total.terms[w] - m).max() > 1e-6 for w, m in self._sums[source].terms.items()):
+        if any(
+            abs(total.matrices[w] - m).max() > 1e-6 for w, m in self._sums[source].matrices.items()
+        ):
             raise AssertionError("a sum of bits has been rounded")
         samples = (self.cells - 0.5 < source.samples.T).astype(np.float64)
-        return Form.of(self._table_wire(source, None, ones, samples, ones * np.inf))
+        return WireForm.reading(self._table_wire(source, None, ones, samples, ones * np.inf))
 
-    def leave(self, port: Exit, form: Form) -> None:
+    def output(self, port: OutputPort, form: WireForm) -> None:
         scale = 2.0 ** (self.bits - port.bits)
-        self._exits.append((self.sum((form * (1 / port.step) - port.first) * scale), port))
+        self._outputs.append((self.sum((form * (1 / port.step) - port.first) * scale), port))
 
-    def circuit(self) -> Circuit:
-        number = {wire: at for at, wire in enumerate([*self._entries, *self._order])}
+    def circuit(self) -> LookupCircuit:
+        number = {wire: at for at, wire in enumerate([*self._inputs, *self._order])}
         for wire in self._tables:
             wire.unit = np.nan_to_num(wire.unit)
         steps = [
             self._sum_step(self._sums[wire], number)
             if wire in self._sums
-            else _lookup_step(number[self._tables[wire][0]], self._entries_of(wire))
+            else Lookup.of(number[self._tables[wire][0]], self._table_integers(wire))
             for wire in self._order
         ]
-        results, alarm_bits = [number[wire] for wire, _ in self._exits], 0
+        results, alarm_bits = [number[wire] for wire, _ in self._outputs], 0
         guarded = {
             number[wire]: np.flatnonzero(table.guarded)
             for wire, (_, table) in self._tables.items()
@@ -129,10 +133,10 @@ class Builder:
         if guarded:
             alarm, alarm_bits = self._alarm(guarded, len(number))
             steps += alarm
-            results.append(len(self._entries) + len(steps) - 1)
-        exits = tuple(port for _, port in self._exits)
-        ports = Ports(tuple(self._entries.values()), exits, alarm_bits)
-        return Circuit(ports, self.bits, tuple(steps), tuple(results))
+            results.append(len(self._inputs) + len(steps) - 1)
+        outputs = tuple(port for _, port in self._outputs)
+        ports = Ports(tuple(self._inputs.values()), outputs, alarm_bits)
+        return LookupCircuit(ports, self.bits, tuple(steps), tuple(results))
 
     def _table_wire(
         self, source: Wire, table: Table | None, span: Floats, samples: Floats, coarsest: Floats
@@ -144,15 +148,15 @@ class Builder:
         self.lookups += len(span)
         return wire
 
-    def _rounded(self, form: Form) -> tuple[Form, dict[Wire, Floats]]:
+    def _rounded(self, form: WireForm) -> tuple[WireForm, dict[Wire, Floats]]:
         """The form with weights that are whole multiples of its wires' units, and those units."""
         terms, units, bias = {}, {}, form.bias
-        for wire, matrix in form.terms.items():
+        for wire, matrix in form.matrices.items():
             units[wire] = self._unit(wire, matrix)
             unit, terms[wire] = units[wire][matrix.indices], matrix.copy()
             terms[wire].data = np.nan_to_num(np.rint(matrix.data / unit) * unit)
             bias = bias + (matrix - terms[wire]) @ wire.mean
-        return Form(terms, bias), units
+        return WireForm(terms, bias), units
 
     def _unit(self, wire: Wire, matrix: Matrix) -> Floats:
         if wire.coarsest is None:
@@ -181,27 +185,27 @@ class Builder:
         return np.where(largest > 0, unit, wire.unit)
 
     def _lift(self, wire: Wire) -> Indices:
-        """What a wire's integers hold besides its values."""
+        """The constant that each of a wire's integers holds besides its value."""
         if wire not in self._tables:
             return np.zeros(len(wire.span), np.int64)
         table = self._tables[wire][1]
         return self._integers(-wire.unit / 2 if table is None else table.guarded * _ALARM_LIFT)
 
-    def _entries_of(self, wire: Wire) -> Indices:
+    def _table_integers(self, wire: Wire) -> Indices:
         table, lift = self._tables[wire][1], self._lift(wire)
         if table is None:
             return np.tile(lift, (self.cells, 1))
         entries = self._integers(np.nan_to_num(table.values) * wire.unit) + lift
         return np.where(np.isnan(table.values), 0, entries)
 
-    def _sum_step(self, form: Form, number: dict[Wire, int]) -> Sum:
+    def _sum_step(self, form: WireForm, number: dict[Wire, int]) -> Sum:
         terms, bias = [], self._integers(form.bias)
-        for wire, matrix in form.terms.items():
+        for wire, matrix in form.matrices.items():
             whole = matrix.sorted_indices()
             unit = wire.unit[whole.indices]
             whole.data = np.rint(whole.data / np.where(unit > 0, unit, 1)).astype(np.int64)
             bias = bias - whole @ self._lift(wire)
-            terms.append(_term(number[wire], whole))
+            terms.append(SparseProduct.of(number[wire], whole))
         used = [term for term in terms if term.weights.any()]
         return Sum(tuple(used or terms[:1]), bias % MODULUS)
 
@@ -217,7 +221,9 @@ class Builder:
         bias = self._integers(1.0 + _ALARM_LIFT * np.bincount(group))
         for source, elements in guarded.items():
             entries = np.full(len(elements), -1), (group[: len(elements)], elements)
-            terms.append(_term(source, sparse.csr_array(entries, (groups, elements[-1] + 1))))
+            terms.append(
+                SparseProduct.of(source, sparse.csr_array(entries, (groups, elements[-1] + 1)))
+            )
             group = group[len(elements) :]
         bits, is_last = (2 * groups).bit_length(), groups <= _MOST_COUNTED
         entry = 1 << (WIDTH - bits) if is_last else _ALARM_LIFT * self._cell
@@ -227,19 +233,10 @@ class Builder:
             Lookup(wire, calm[None], np.zeros(groups, np.int64)),
         ]
         if is_last:
-            total = _term(wire + 1, sparse.csr_array(np.full((1, groups), -1)))
+            total = SparseProduct.of(wire + 1, sparse.csr_array(np.full((1, groups), -1)))
             return [*steps, Sum((total,), groups * calm[:1])], bits
         later, bits = self._alarm({wire + 1: np.arange(groups)}, wire + 2)
         return steps + later, bits
 
     def _integers(self, cells: Floats) -> Indices:
         return np.asarray(np.rint(np.fmod(cells, 2 * self.cells) * self._cell).astype(np.int64))
-
-
-def _term(source: int, matrix: Matrix) -> Term:
-    return Term(source, matrix.indptr, matrix.indices, matrix.data.astype(np.int64))
-
-
-def _lookup_step(source: int, entries: Indices) -> Lookup:
-    tables, choice = np.unique(entries.T % MODULUS, axis=0, return_inverse=True)
-    return Lookup(source, tables, choice.ravel())

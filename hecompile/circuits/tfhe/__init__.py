@@ -1,1 +1,5 @@
-"""TFHE circuits: sums and table lookups, run by concrete-python."""
+"""TFHE circuits of sums and table lookups: their instructions, and the ways to run them.
+
+`simulator` runs one in the clear. `mlir` writes it out for Zama's Concrete, which `native` drives
+in a `worker` process. Choosing a circuit for a model belongs in `backends/tfhe`.
+"""

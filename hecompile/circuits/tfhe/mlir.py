@@ -1,4 +1,4 @@
-"""The circuit as a program in Concrete's MLIR dialects. Only numbers from the circuit enter it."""
+"""A TFHE circuit in Concrete's MLIR dialects. Only numbers from the circuit enter it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from hecompile.circuits.tfhe.instructions import WIDTH, Circuit, Lookup, Sum, Term
+from hecompile.circuits.tfhe.instructions import WIDTH, Lookup, LookupCircuit, SparseProduct, Sum
+from hecompile.circuits.tfhe.worker import FUNCTION
 from hecompile.common.arrays import Indices
 
-FUNCTION = "main"
 _DENSE_SHARE = 1 / 4
 _MOST_GATHERED = 2048
 """How many ciphertexts, of 16 KB or more each, one product may copy."""
 
 
 @dataclass(frozen=True)
-class Batch:
+class DenseBlocks:
     """Groups of rows of a matrix. The rows of a group read the same columns."""
 
     rows: Indices  # [groups, rows in each]
@@ -26,11 +26,11 @@ class Batch:
     weights: Indices  # [groups, columns in each, rows in each]
 
 
-def batches(matrix: Any) -> Iterator[Batch]:
+def dense_blocks(matrix: Any) -> Iterator[DenseBlocks]:
     """A sparse matrix as dense products: a convolution, for one, has a group for each pixel."""
     size, used = matrix.shape[0], np.unique(matrix.indices)
     if len(used) and matrix.nnz >= _DENSE_SHARE * size * len(used):
-        yield Batch(np.arange(size)[None], used[None], matrix[:, used].toarray().T[None])
+        yield DenseBlocks(np.arange(size)[None], used[None], matrix[:, used].toarray().T[None])
         return
     groups, by_shape = defaultdict(list), defaultdict(list)
     for row, columns in enumerate(np.split(matrix.indices, matrix.indptr[1:-1])):
@@ -44,14 +44,14 @@ def batches(matrix: Any) -> Iterator[Batch]:
             members = np.array(alike[start : start + step])
             if count:
                 at = matrix.indptr[members][:, None] + np.arange(count)[:, None]
-                yield Batch(members, matrix.indices[at[..., 0]], matrix.data[at])
+                yield DenseBlocks(members, matrix.indices[at[..., 0]], matrix.data[at])
             else:
                 zeros = np.zeros_like(members)
-                yield Batch(members, zeros[:, :1], zeros[:, None])
+                yield DenseBlocks(members, zeros[:, :1], zeros[:, None])
 
 
-def to_mlir(circuit: Circuit) -> str:
-    """Its arguments are the `read_elements` of each entry, since expanding a seed takes time."""
+def to_mlir(circuit: LookupCircuit) -> str:
+    """The circuit as a function of its `read_elements` alone, since seeds are slow to expand."""
     return _Writer(circuit).program()
 
 
@@ -67,7 +67,7 @@ class _Value:
 
 
 class _Writer:
-    def __init__(self, circuit: Circuit) -> None:
+    def __init__(self, circuit: LookupCircuit) -> None:
         self.circuit = circuit
         self.lines: list[str] = []
         self.sizes = circuit.sizes
@@ -101,24 +101,24 @@ class _Writer:
         total = reduce(lambda a, b: self._operation("add_eint", shape, a, b), products)
         return self._operation("add_eint_int", shape, total, self._constant(step.bias))
 
-    def _product(self, term: Term) -> _Value:
+    def _product(self, term: SparseProduct) -> _Value:
         matrix, source = term.matrix(self.sizes[term.source]), self.wires[term.source]
         if term.source < len(self.circuit.read_elements):
             matrix = matrix[:, self.circuit.read_elements[term.source]]
         parts, rows = [], []
-        for batch in batches(matrix):
-            gathered = self._gather(source, batch.columns[:, None])
-            shape = batch.rows[:, None].shape
+        for blocks in dense_blocks(matrix):
+            gathered = self._gather(source, blocks.columns[:, None])
+            shape = blocks.rows[:, None].shape
             product = self._operation(
-                "matmul_eint_int", shape, gathered, self._constant(batch.weights)
+                "matmul_eint_int", shape, gathered, self._constant(blocks.weights)
             )
-            flat = _Value(self._name(), (batch.rows.size,))
+            flat = _Value(self._name(), (blocks.rows.size,))
             self.lines.append(
                 f"{flat.name} = tensor.collapse_shape {product.name} [[0, 1, 2]] "
                 f": {product.type} into {flat.type}"
             )
             parts.append(flat)
-            rows.append(batch.rows.ravel())
+            rows.append(blocks.rows.ravel())
         whole = self._operation("concat", matrix.shape[:1], *parts) if parts[1:] else parts[0]
         order = np.argsort(np.concatenate(rows))
         return whole if (np.diff(order) == 1).all() else self._gather(whole, order)
@@ -128,7 +128,7 @@ class _Writer:
         return self._operation("fancy_index", indices.shape, source, at)
 
     def _top(self, source: _Value, bits: int) -> _Value:
-        """The same ciphertexts, whose lower bits now count as noise. That costs nothing."""
+        """`source` with all but its top `bits` counted as noise, which costs nothing to do."""
         return self._operation("reinterpret_precision", source.shape, source, bits=bits)
 
     def _operation(

@@ -1,10 +1,10 @@
-"""The circuit in the clear, in numpy. It needs no Concrete."""
+"""A TFHE circuit run in the clear, in numpy. It needs no Concrete."""
 
 from typing import Any
 
 import numpy as np
 
-from hecompile.circuits.tfhe.instructions import MODULUS, WIDTH, Circuit, Lookup
+from hecompile.circuits.tfhe.instructions import MODULUS, WIDTH, Lookup, LookupCircuit
 from hecompile.common.arrays import Indices, Values
 
 NOISE = 0.5 / 7.14
@@ -17,13 +17,13 @@ edge into the next one. That is all that approximate rounding does.
 _BLOCK_ELEMENTS = 1 << 22
 
 
-def simulate(circuit: Circuit, inputs: Values) -> Values:
+def simulate(circuit: LookupCircuit, inputs: Values) -> Values:
     ports, sizes = circuit.ports, circuit.sizes
     random = np.random.default_rng(0)
     block = max(1, _BLOCK_ELEMENTS // sum(sizes))
     parts = []
-    for start in range(0, max(1, len(inputs[ports.entries[0].name])), block):
-        entered = [port.integers(inputs[port.name][start:][:block]) for port in ports.entries]
+    for start in range(0, max(1, len(inputs[ports.inputs[0].name])), block):
+        entered = [port.integers(inputs[port.name][start:][:block]) for port in ports.inputs]
         wires = [np.ascontiguousarray(integers.T) for integers, _ in entered]
         for step in circuit.steps:
             if isinstance(step, Lookup):
@@ -38,7 +38,7 @@ def simulate(circuit: Circuit, inputs: Values) -> Values:
             _cells(wires[wire], bits, None).T
             for wire, (bits, _) in zip(circuit.results, ports.results, strict=True)
         ]
-        parts.append(ports.outputs(results, np.all([inside for _, inside in entered], axis=0)))
+        parts.append(ports.decode(results, np.all([inside for _, inside in entered], axis=0)))
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 

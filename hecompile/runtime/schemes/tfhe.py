@@ -1,33 +1,35 @@
 """TFHE for `Client` and `Server`. A chunk is one row, and each value is its own ciphertext."""
 
 import struct
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from hecompile.circuits.tfhe import native
-from hecompile.circuits.tfhe.instructions import Circuit, Ports
-from hecompile.circuits.tfhe.mlir import FUNCTION
-from hecompile.circuits.tfhe.parameters import Parameters
+from hecompile.circuits.tfhe.instructions import LookupCircuit
+from hecompile.circuits.tfhe.listing import listing
+from hecompile.circuits.tfhe.parameters import SEEDED_WORDS, Parameters
+from hecompile.circuits.tfhe.ports import Ports
 from hecompile.circuits.tfhe.simulator import simulate
 from hecompile.common.arrays import Arrays, Floats, Indices, Values
+from hecompile.common.forking import ForkSafeLock
+from hecompile.common.resources import available_memory
 from hecompile.errors import FileError, InputError, OptionError, ResourceError
 from hecompile.runtime.formats.records import Stored, restore
+from hecompile.runtime.schemes.protocol import MemoryNeeds
 
-SEEDED_BYTES = 24
-"""An input ciphertext: the seed of its mask, and its body."""
+SEEDED_BYTES = 8 * SEEDED_WORDS
 _MOST_FRAMING_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class ClientRecord:
+    """What client.hec holds: the ports, and Concrete's description of keys and ciphertexts."""
+
     ports: Ports
     description: str
 
@@ -35,15 +37,14 @@ class ClientRecord:
     def of(cls, server: "ServerRecord") -> "ClientRecord":
         """The client encrypts whole inputs, and does not learn which elements are read."""
         ports = server.circuit.ports
-        sizes = [len(port.low) for port in ports.entries]
-        return cls(ports, Parameters(server.description).with_input_sizes(sizes))
+        return cls(ports, Parameters(server.description).with_input_sizes(ports.input_sizes))
 
 
 @dataclass(frozen=True)
 class ServerRecord:
-    """Integers only: the server generates its native code anew."""
+    """What server.hec holds. It is only integers: the server generates its native code anew."""
 
-    circuit: Circuit
+    circuit: LookupCircuit
     description: str
 
 
@@ -60,161 +61,202 @@ class TfheClient:
 
     def __init__(self, record: ClientRecord) -> None:
         self.ports, self.description = record.ports, record.description
-        self.parameters = Parameters(record.description)
+        self.parameters = Parameters(record.description, record.ports)
+        self._worker = native.Worker()
 
     def describe(self) -> dict[str, Any]:
         return {"security_bits": native.SECURITY_BITS, **self.parameters.summary()}
 
+    def key_parameters(self) -> Any:
+        return self.parameters.keyset()
+
     def make_secret(self) -> Arrays:
-        keys = self.keyset(self.parameters.without_evaluation_keys(), {})
-        secrets = keys.get_client_keys().get_secret_keys()
+        secrets = _make_secrets(self._worker, self.parameters)
         return {str(number): _array(secret) for number, secret in enumerate(secrets)}
 
     def key_holder(self, secret: Arrays) -> "_KeyHolder":
-        return _KeyHolder(self, secret)
+        return _KeyHolder(self, self._worker, secret)
 
     def public_encryptor(self, public_key: Arrays) -> NoReturn:
         _refuse_public_key()
 
-    def keyset(self, description: str, secrets: dict[int, Any]) -> Any:
-        """Given no seed, Concrete draws its randomness from the system."""
-        with _reading("the program"):
-            info = native.program_info(description)
-        return native.concrete().Keyset(info, None, initial_lwe_secret_keys=secrets)
-
 
 class _KeyHolder:
-    def __init__(self, client: TfheClient, secret: Arrays) -> None:
-        library = native.concrete()
-        self._client = client
+    def __init__(self, client: TfheClient, worker: native.Worker, secret: Arrays) -> None:
+        self._client, self._worker = client, worker
         with _reading("the secret key"):
-            self._info = native.program_info(client.description)
-            self._secrets = {
-                number: library.LweSecretKey.deserialize(
-                    _content(secret[str(number)], 8 * key.dimension()), key
-                )
-                for number, key in enumerate(self._info.get_keyset_info().secret_keys())
-            }
-        self._keys = client.keyset(client.parameters.without_evaluation_keys(), self._secrets)
+            self._secrets = [
+                _content(secret[str(number)], 8 * dimension).tobytes()
+                for number, dimension in enumerate(client.parameters.dimensions)
+            ]
 
     def evaluation_key(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        _require_memory(4 * self._client.parameters.key_bytes, "making the keys")
-        keys = self._client.keyset(self._client.description, self._secrets)
-        yield "keys", _array(keys.get_server_keys())
+        _require_memory(5 * self._client.parameters.key_bytes, "making the keys")
+        with _reading("the secret key"):
+            _, (key,) = self._worker.call(
+                "make_evaluation_key", *self._secrets, description=self._client.description
+            )
+        yield "keys", _array(key)
 
     def public_key(self) -> NoReturn:
         _refuse_public_key()
 
     def encrypt(self, name: str, rows: Floats) -> Arrays:
-        entries = self._client.ports.entries
-        position = [port.name for port in entries].index(name)
-        (integers,), inside = entries[position].integers(rows)
+        inputs = self._client.ports.inputs
+        position = [port.name for port in inputs].index(name)
+        (integers,), inside = inputs[position].integers(rows)
         if not inside.all():
             raise InputError(
                 f"a row of {name!r} is outside the compiled range; compile with a wider "
                 "--input-range"
             )
-        return {"ciphertexts": _payload(self.message(position, integers), len(integers))}
-
-    def message(self, position: int, integers: Indices) -> NDArray[np.uint8]:
-        value = native.concrete().Value(integers)
-        return _array(self._circuit().prepare_input(value, position))
+        with _reading("the secret key"):
+            message = _encrypt(
+                self._worker, self._client.parameters, self._secrets, position, integers
+            )
+        return {"ciphertexts": _payload(message, len(integers))}
 
     def decrypt(self, response: Arrays, rows: int) -> Values:
-        circuit = self._circuit()
+        parameters = self._client.parameters
         with _reading("the response"):
-            results = [
-                circuit.process_output(_ciphertexts(response[str(at)], size), at).to_py_val()
-                for at, size in enumerate(self._client.parameters.output_bytes)
-            ]
-            return self._client.ports.outputs([r.astype(np.int64)[None] for r in results])
+            sent = [_content(response[str(at)], n) for at, n in enumerate(parameters.output_bytes)]
+            results, _ = self._worker.call(
+                "decrypt",
+                *sent,
+                *self._secrets,
+                description=parameters.without_evaluation_keys(),
+                results=len(sent),
+            )
+        return self._client.ports.decode([np.array([result], np.int64) for result in results])
 
-    def _circuit(self) -> Any:
-        """A new one for each use, as its random generator is not made for several threads."""
-        program = native.concrete().ClientProgram.create_encrypted(self._info, self._keys)
-        return program.get_client_circuit(FUNCTION)
+
+@dataclass(frozen=True)
+class _NativeProgram:
+    """What the evaluators of one circuit on one device share."""
+
+    compiled: native.Compiled
+    blank_messages: list[NDArray[np.uint8]]
+    """Concrete's own framing for each argument, so that it never parses a client's."""
 
 
 class TfheServer:
     def __init__(self, record: ServerRecord) -> None:
         self.circuit, self._description = record.circuit, record.description
         self.parameters = Parameters(record.description)
-        self._compiled: dict[str, native.Compiled] = {}
-        self._compiling = threading.Lock()
+        self._programs: dict[str, _NativeProgram] = {}
+        self._compiling = ForkSafeLock()
 
     def simulate(self, inputs: Values) -> Values:
         return simulate(self.circuit, inputs)
 
+    def listing(self) -> Iterator[str]:
+        return listing(self.circuit)
+
+    def memory_needs(self, device: str) -> MemoryNeeds:
+        held = _evaluator_bytes(self.parameters)
+        working = memory_bytes(self.circuit, self.parameters) - held
+        return MemoryNeeds(working, held, available_memory())
+
     def evaluator(self, key: Arrays, device: str, threads: int) -> "_Evaluator":
-        with self._compiling:
-            if device not in self._compiled:
-                self._compiled[device] = self._compile(device)
         _require_memory(memory_bytes(self.circuit, self.parameters), "running this program")
-        return _Evaluator(self, self._compiled[device], key, threads)
+        with _reading("the evaluation key"):
+            content = _content(key["keys"], self.parameters.key_bytes)
+        worker = native.Worker()
+        with self._compiling:
+            if device not in self._programs:
+                self._programs[device] = self._compile(worker, device)
+        return _Evaluator(self.circuit, self._programs[device], worker, content, threads)
 
-    @cached_property
-    def blank_messages(self) -> list[NDArray[np.uint8]]:
-        """Concrete's own framing for each argument, so that it never parses a client's."""
-        client = TfheClient(ClientRecord(self.circuit.ports, self._description))
-        holder = client.key_holder(client.make_secret())
-        return [holder.message(at, 0 * read) for at, read in enumerate(self.circuit.read_elements)]
-
-    def _compile(self, device: str) -> native.Compiled:
+    def _compile(self, worker: native.Worker, device: str) -> _NativeProgram:
         with _reading("the program"):
-            compiled = native.compile_circuit(self.circuit, device, like=self._description)
+            compiled = worker.compile(self.circuit, device, like=self._description)
         if compiled.description != self._description:
             raise FileError(
                 "this Concrete chooses other parameters than the program holds; compile the model "
                 "again with the same concrete-python as the server's"
             )
-        return compiled
+        secrets, reads = _make_secrets(worker, self.parameters), self.circuit.read_elements
+        blanks = [_encrypt(worker, self.parameters, secrets, i, 0 * r) for i, r in enumerate(reads)]
+        return _NativeProgram(compiled, blanks)
 
 
 class _Evaluator:
+    """One client's key, in a worker of its own: a key that crashes Concrete harms no other."""
+
     def __init__(
-        self, server: TfheServer, compiled: native.Compiled, key: Arrays, threads: int
+        self,
+        circuit: LookupCircuit,
+        program: _NativeProgram,
+        worker: native.Worker,
+        key: NDArray[Any],
+        threads: int,
     ) -> None:
-        self._server, self._compiled, self._threads = server, compiled, threads
-        with _reading("the evaluation key"):
-            content = _content(key["keys"], server.parameters.key_bytes)
-            self._keys = native.concrete().ServerKeyset.deserialize(content)
-        # Each call holds a transformed copy of the keys, and uses all the threads it may.
-        self._running = threading.Lock()
+        self._circuit, self._program, self._threads = circuit, program, threads
+        self._worker, self._key = worker, key
+        self._running = ForkSafeLock()
+        self._load()
 
     def run(self, inputs: Mapping[str, Arrays], final: bool = False) -> Arrays:
-        circuit, arguments = self._server.circuit, []
+        circuit, messages = self._circuit, [blank.copy() for blank in self._program.blank_messages]
+        arguments = zip(circuit.ports.inputs, circuit.read_elements, messages, strict=True)
         with _reading("the request"), self._running:
-            for port, read, blank in zip(
-                circuit.ports.entries,
-                circuit.read_elements,
-                self._server.blank_messages,
-                strict=True,
-            ):
+            for port, read, message in arguments:
                 sent = inputs[port.name]["ciphertexts"].view(np.uint8)
-                message = blank.copy()
                 _payload(message, len(read))[:] = sent.reshape(len(port.low), SEEDED_BYTES)[read]
-                arguments.append(native.concrete().TransportValue.deserialize(message.tobytes()))
-            results = self._compiled.call(arguments, self._keys, self._threads)
+            if not self._worker.is_running:
+                self._load()
+            _, results = self._worker.call("run", *messages, threads=self._threads)
         return {str(at): _array(result) for at, result in enumerate(results)}
 
+    def _load(self) -> None:
+        try:
+            with _reading("the evaluation key"):
+                self._worker.load(self._program.compiled, self._key)
+        except BaseException:
+            self._worker.stop()
+            raise
 
-def memory_bytes(circuit: Circuit, parameters: Parameters) -> int:
-    """The keys as sent, expanded and transformed, and a few copies of every wire."""
+
+def memory_bytes(circuit: LookupCircuit, parameters: Parameters) -> int:
+    """One evaluator, and for a run its key once more, transformed, and copies of every wire."""
     wires = sum(map(len, circuit.read_elements)) + sum(step.size for step in circuit.steps)
-    keys = 2 * parameters.key_bytes + 2 * parameters.expanded_key_bytes
-    return keys + 3 * wires * parameters.ciphertext_bytes
+    running = parameters.expanded_key_bytes + 3 * wires * parameters.ciphertext_bytes
+    return _evaluator_bytes(parameters) + running
+
+
+def _evaluator_bytes(parameters: Parameters) -> int:
+    """A worker, and the key: as sent, in both processes, and expanded."""
+    return native.WORKER_BYTES + 2 * parameters.key_bytes + parameters.expanded_key_bytes
 
 
 def _require_memory(needed: int, purpose: str) -> None:
-    if needed > (free := psutil.virtual_memory().available):
+    if needed > (free := available_memory()):
         raise ResourceError(
             f"{purpose} takes about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are "
             "free; use a larger machine, or compile with a larger --tolerance"
         )
 
 
-def _array(serializable: Any) -> NDArray[np.uint8]:
-    return np.frombuffer(serializable.serialize(), np.uint8)
+def _make_secrets(worker: native.Worker, parameters: Parameters) -> list[bytes]:
+    with _reading("the program"):
+        return worker.call("make_secrets", description=parameters.without_evaluation_keys())[1]
+
+
+def _encrypt(
+    worker: native.Worker,
+    parameters: Parameters,
+    secrets: list[bytes],
+    position: int,
+    integers: Indices,
+) -> NDArray[np.uint8]:
+    """Concrete's message for the argument at `position`."""
+    description, content = parameters.without_evaluation_keys(), integers.astype(np.int64)
+    _, made = worker.call("encrypt", content, *secrets, description=description, position=position)
+    return _array(made[0])
+
+
+def _array(message: bytes) -> NDArray[np.uint8]:
+    return np.frombuffer(message, np.uint8)
 
 
 def _payload(message: NDArray[np.uint8], count: int) -> NDArray[np.uint8]:
@@ -225,23 +267,19 @@ def _payload(message: NDArray[np.uint8], count: int) -> NDArray[np.uint8]:
     return message[start : start + size].reshape(count, SEEDED_BYTES)
 
 
-def _content(array: NDArray[Any], payload_bytes: int) -> bytes:
+def _content(array: NDArray[Any], payload_bytes: int) -> NDArray[Any]:
+    """A serialized message from a file, if its size is that of such a payload and its framing."""
     if not 0 <= array.nbytes - payload_bytes <= _MOST_FRAMING_BYTES:
         raise ValueError(f"{array.nbytes} bytes where about {payload_bytes} belong")
-    return array.tobytes()
-
-
-def _ciphertexts(array: NDArray[Any], payload_bytes: int) -> Any:
-    return native.concrete().TransportValue.deserialize(_content(array, payload_bytes))
+    return np.ascontiguousarray(array)
 
 
 @contextmanager
 def _reading(what: str) -> Iterator[None]:
     try:
         yield
-    except (LookupError, RuntimeError, ValueError) as error:
-        cause = str(error).partition("\n")[0][:200]
-        raise FileError(f"{what} is malformed ({cause}); make it again") from error
+    except (LookupError, native.ConcreteError, ValueError) as error:
+        raise FileError(f"{what} is malformed ({error}); make it again") from error
 
 
 def _refuse_public_key() -> NoReturn:

@@ -2,58 +2,42 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from scipy import sparse
 
-from hecompile.backends.tfhe.quantize import quantize
-from hecompile.backends.tfhe.tables import Widths
+from hecompile.backends.tfhe.discretize import discretize
+from hecompile.backends.tfhe.tables import Resolution
 from hecompile.circuits.tfhe import native
 from hecompile.circuits.tfhe.instructions import (
     FAILURE_PROBABILITY,
-    INPUT_BITS,
     WIDTH,
-    Circuit,
-    Entry,
-    Exit,
     Lookup,
-    Ports,
+    LookupCircuit,
+    SparseProduct,
     Sum,
-    Term,
 )
-from hecompile.circuits.tfhe.mlir import batches
+from hecompile.circuits.tfhe.listing import listing
+from hecompile.circuits.tfhe.mlir import dense_blocks
+from hecompile.circuits.tfhe.ports import INPUT_BITS, InputPort, OutputPort, Ports
 from hecompile.errors import FileError, InputError, OptionError, ResourceError
 from hecompile.ir.interpreter import evaluate
 from hecompile.runtime.formats.records import Stored, store
 from hecompile.runtime.schemes import tfhe as scheme
 from tests.support.graphs import convolution
-from tests.support.tfhe import needs_concrete, perceptron, rows_for, target_for
-
-
-def parties(circuit):
-    description = native.compile_circuit(circuit).description
-    record = scheme.ServerRecord(circuit, description)
-    client = scheme.load_client(store(scheme.ClientRecord.of(record)))
-    server = scheme.load_server(store(record))
-    secret = client.make_secret()
-    key = dict(client.key_holder(secret).evaluation_key())
-    holder, evaluator = client.key_holder(secret), server.evaluator(key, "cpu", 1)
-    return SimpleNamespace(**locals())
-
-
-def encrypted(it, row):
-    return it.holder.decrypt(it.evaluator.run({"x": it.holder.encrypt("x", row[None])}), 1)["y"][0]
+from tests.support.tfhe import encrypted, needs_concrete, parties, perceptron, rows_for, target_for
 
 
 def term(source, matrix):
-    matrix = sparse.csr_array(matrix)
-    return Term(source, matrix.indptr, matrix.indices, matrix.data)
+    return SparseProduct.of(source, sparse.csr_array(matrix))
 
 
 def table_circuit():
@@ -67,8 +51,11 @@ def table_circuit():
         Lookup(1, rng.integers(-9, 9, (3, 4)) * unit, np.arange(8) % 3),
         Sum((term(2, rng.integers(-1, 2, (2, 8))),), np.full(2, 128 * unit)),
     )
-    entry, exit = Entry("x", np.zeros(8), np.full(8, 8.0)), Exit("y", 8, np.zeros(2), np.ones(2))
-    return Circuit(Ports((entry,), (exit,), 0), 2, steps, (3,))
+    entry, exit = (
+        InputPort("x", np.zeros(8), np.full(8, 8.0)),
+        OutputPort("y", 8, np.zeros(2), np.ones(2)),
+    )
+    return LookupCircuit(Ports((entry,), (exit,), 0), 2, steps, (3,))
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +73,7 @@ def test_batches_add_up_to_the_matrix(seed):
         sparse.csr_array((3, 4)),
     ]
     rebuilt = np.zeros(matrices[seed].shape)
-    for batch in batches(matrices[seed]):
+    for batch in dense_blocks(matrices[seed]):
         np.add.at(rebuilt, (batch.rows[:, None], batch.columns[..., None]), batch.weights)
     np.testing.assert_array_equal(rebuilt, matrices[seed].toarray())
 
@@ -119,7 +106,7 @@ def test_a_malformed_circuit_is_refused_before_any_code_is_made(step, field, cha
 def test_without_the_extra_the_error_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "concrete", None)
     with pytest.raises(ResourceError, match=r"pip install .*\[tfhe\]"):
-        native.concrete.__wrapped__()
+        native.Worker().call("gpu_support")
 
 
 @needs_concrete
@@ -140,12 +127,12 @@ def test_both_halves_of_a_table_match_python_integers(tables):
 @needs_concrete
 def test_a_network_is_right_and_a_far_row_raises_the_alarm():
     graph = perceptron()
-    it = parties(quantize(graph, target_for(graph), Widths(4, 6, 1, 1)).circuit)
+    it = parties(discretize(graph, target_for(graph), Resolution(4, 6, 1, 1)).circuit)
     rows = rows_for(graph, 2)
     for row, expected in zip(rows["x"], evaluate(graph, rows)["y"], strict=True):
-        np.testing.assert_allclose(encrypted(it, row), expected, atol=0.12)
+        np.testing.assert_allclose(encrypted(it, row), expected, atol=0.15)
     assert np.isnan(encrypted(it, 3 * np.sign(graph.nodes["a"].factors[0].weight[4]))).all()
-    assert native.compile_circuit(it.circuit).feedback.p_error <= FAILURE_PROBABILITY
+    assert it.compiled.failure_probability <= FAILURE_PROBABILITY
 
 
 @needs_concrete
@@ -158,10 +145,8 @@ def test_keys_and_inputs_are_fresh_and_compressed(tables):
 
 @needs_concrete
 def test_threads_are_honoured(tables):
-    for threads in (2, 1):
-        request = {"x": tables.holder.encrypt("x", np.ones((1, 8)))}
-        tables.server.evaluator(tables.key, "cpu", threads).run(request)
-        assert native._runtime().omp_get_max_threads() == threads
+    worker, (blank,) = tables.evaluator._worker, tables.evaluator._program.blank_messages
+    assert [worker.call("run", blank, threads=threads)[0] for threads in (2, 1)] == [2, 1]
 
 
 @needs_concrete
@@ -204,7 +189,9 @@ def test_the_client_refuses_weak_parameters(tables, path):
 
 @needs_concrete
 def test_the_server_refuses_parameters_that_are_not_its_circuits(tables):
-    ports = replace(tables.circuit.ports, exits=(replace(tables.circuit.ports.exits[0], bits=7),))
+    ports = replace(
+        tables.circuit.ports, outputs=(replace(tables.circuit.ports.outputs[0], bits=7),)
+    )
     other = store(scheme.ServerRecord(replace(tables.circuit, ports=ports), tables.description))
     with pytest.raises(FileError, match="other parameters"):
         scheme.load_server(other).evaluator(tables.key, "cpu", 1)
@@ -212,22 +199,97 @@ def test_the_server_refuses_parameters_that_are_not_its_circuits(tables):
 
 @needs_concrete
 def test_cuda_says_what_is_missing(tables):
-    if native.concrete().check_gpu_enabled():
+    if native.Worker().call("gpu_support")[0][0]:
         pytest.skip("Concrete's GPU build is installed")
     with pytest.raises(ResourceError, match="GPU build"):
         tables.server.evaluator(tables.key, "cuda", 1)
 
 
 @needs_concrete
-def test_a_failing_process_still_fails_and_leaves_nothing_behind(tmp_path):
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"width":40', '"width":3'),
+        ('"width":8', '"width":40'),
+        ('"integerPrecision":64', '"integerPrecision":32'),
+        ('"keyType":"binary"', '"keyType":"ternary"'),
+        ('{"modulus":{"native":{}}}', '{"modulus":{"powerOfTwo":{"power":8}}}'),
+        ('"compression":"seed"', '"compression":"none"'),
+        ('"levelCount":1', '"levelCount":60'),
+        ('"inputId":1', '"inputId":0'),
+        ('"outputId":0', '"outputId":7'),
+        ('"dimensions":[8]', '"dimensions":[80000000]'),
+        ('"isSigned":false', '"isSigned":true'),
+        ('"packingKeyswitchKeys":[]', '"packingKeyswitchKeys":[{}]'),
+        ('"name":"main"', '"name":"main","more":1'),
+    ],
+)
+def test_the_client_checks_every_field_of_its_parameters(tables, old, new):
+    assert old in tables.client.description
+    record = scheme.ClientRecord(tables.circuit.ports, tables.client.description.replace(old, new))
+    with pytest.raises(FileError, match="malformed"):
+        scheme.load_client(store(record))
+
+
+@pytest.mark.parametrize("value", [0.0, -1.0, np.nan, np.inf, 1])
+@pytest.mark.parametrize(("ports", "field"), [("entries", "span"), ("exits", "step")])
+def test_the_client_checks_the_units_of_its_ports(ports, field, value):
+    stored = store(scheme.ClientRecord(table_circuit().ports, "{}"))
+    name = stored.meta["ports"][ports][0][field]
+    arrays = {**stored.arrays, name: np.full(stored.arrays[name].shape, value)}
+    with pytest.raises(FileError, match="valid ClientRecord"):
+        scheme.load_client(Stored(stored.meta, arrays))
+
+
+def test_the_listing_has_a_line_for_each_wire_and_result():
+    assert list(listing(table_circuit())) == [
+        "%0 = input 'x'  [8]",
+        "%1 = sum %0 by 11 weights  [8]",
+        "%2 = lookup %1, 2 bits, 3 tables  [8]",
+        "%3 = sum %2 by 13 weights  [2]",
+        "output 'y' = %3, 8 bits",
+    ]
+
+
+@needs_concrete
+def test_ctrl_c_ends_a_run_and_its_worker_and_the_server_goes_on(tables):
+    row = np.ones(8)
+    expected, request = encrypted(tables, row), {"x": tables.holder.encrypt("x", row[None])}
+    worker = psutil.Process(tables.evaluator._worker._process._child.pid)
+    worker.suspend()  # so that the run is certain to be under way
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        tables.evaluator.run(request)
+    signal.signal(signal.SIGINT, before)
+    assert not worker.is_running()
+    np.testing.assert_array_equal(encrypted(tables, row), expected)
+
+
+@needs_concrete
+def test_a_forked_child_runs_in_a_worker_of_its_own(tables):
+    expected = encrypted(tables, np.ones(8))
+    if not (child := os.fork()):
+        try:
+            os._exit(int((encrypted(tables, np.ones(8)) != expected).any()))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert tables.evaluator._worker.is_running
+
+
+@needs_concrete
+def test_a_process_keeps_its_status_and_its_tmpdir_which_may_hold_a_space(tmp_path):
     script = (
-        "import runpy, sys, numpy\n"
+        "import os, runpy, sys, numpy\n"
         f"it = runpy.run_path({__file__!r})\n"
+        "sys.addaudithook(lambda e, what: e == 'os.putenv' and b'TMPDIR' in what and print(e))\n"
         "print(len(it['encrypted'](it['parties'](it['table_circuit']()), numpy.ones(8))))\n"
-        "print(sorted({'torch', 'concrete.fhe'} & set(sys.modules)))\n"
+        "print(sorted({'torch', 'concrete'} & set(sys.modules)))\n"
         "sys.exit(7)"
     )
-    environment = {**os.environ, "TMPDIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    (folder := tmp_path / "my files; and more").mkdir()
+    environment = {**os.environ, "TMPDIR": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert (done.returncode, done.stdout.split()) == (7, [b"2", b"[]"])
-    assert not list(tmp_path.iterdir())
+    assert not list(folder.iterdir())

@@ -1,18 +1,20 @@
 """How files hold TFHE parameters and circuits."""
 
-from hecompile.circuits.tfhe import instructions
+from msgspec import field
+
+from hecompile.circuits.tfhe import instructions, ports
 from hecompile.runtime.formats.schema import Array, Record, stores
 from hecompile.runtime.schemes import tfhe
 
 
-@stores(instructions.Entry)
+@stores(ports.InputPort)
 class Entry(Record):
     name: str
     low: Array
     span: Array
 
 
-@stores(instructions.Exit)
+@stores(ports.OutputPort)
 class Exit(Record):
     name: str
     bits: int
@@ -20,10 +22,10 @@ class Exit(Record):
     step: Array
 
 
-@stores(instructions.Ports)
+@stores(ports.Ports)
 class Ports(Record):
-    entries: tuple[Entry, ...]
-    exits: tuple[Exit, ...]
+    inputs: tuple[Entry, ...] = field(name="entries")
+    outputs: tuple[Exit, ...] = field(name="exits")
     alarm_bits: int
 
 
@@ -33,7 +35,7 @@ class ClientRecord(Record):
     description: str
 
 
-@stores(instructions.Term)
+@stores(instructions.SparseProduct)
 class Term(Record):
     source: int
     starts: Array
@@ -54,7 +56,7 @@ class Lookup(Record):
     choice: Array
 
 
-@stores(instructions.Circuit)
+@stores(instructions.LookupCircuit)
 class Circuit(Record):
     ports: Ports
     lookup_bits: int

@@ -1,4 +1,4 @@
-"""Where a table's few cells go.
+"""The domain of a table: which stretch of a value's range its few cells cover.
 
 A sum's proven bounds are several times wider than what ordinary rows reach, so a table over them
 would waste most of its cells. But a value up to one table's length outside the table comes out
@@ -24,12 +24,14 @@ _COVERING_LOSS = 1.15
 """How much coarser the cells may become so that no alarm is needed."""
 _USUAL_MOVE = 0.75
 """In cells, how far rounding and noise move all but a few values in a million."""
+_FINEST_STEP = 2.0**-40
+"""As a share of a value. Finer cells would be lost in the rounding of float64."""
 _STRETCHES = np.linspace(1, 1.5, 6)
-_FLAT_POINTS = 129
+_FLAT_POINTS, _SEEN_POINTS = 129, 17
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class Domain:
     """For each element, cells centred on `start + step * k`. Arrays by cell are `[cells, size]`."""
 
     start: Floats
@@ -63,12 +65,12 @@ class Window:
         """What a coarse lookup subtracts in each cell."""
         return self.centres - (self.centres.clip(*self.kept) if self.kept else self.centres)
 
-    def staggered(self, elements: Indices) -> "Window":
-        """For some of the elements, the same cells moved by half a step."""
+    def staggered(self, elements: Indices) -> "Domain":
+        """This domain moved by half a step, for some of its elements."""
         start, step, *edges = (
             array[elements] for array in (self.start, self.step, *self.bounds, *self.wanted)
         )
-        return Window(
+        return Domain(
             start + step / 2, step, self.cells, (edges[0], edges[1]), (edges[2], edges[3])
         )
 
@@ -89,74 +91,78 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Planner:
+class DomainPlanner:
+    """Places the tables of one function, as finely as its argument's bounds allow."""
+
     function: Callable[[Floats], Floats]
     samples: Floats
-    usual: Bounds
-    """Beyond this range the function is held at its last value, until the alarm is raised."""
+    seen: Bounds
+    """The range of each element's channel on the sample rows."""
     wanted: Bounds
+    """The range in which no value may raise the alarm."""
     cells: int
     most_coarse: int
 
-    def windows(self, bounds: Bounds) -> list[Window]:
-        """The coarse windows and then the function's own. Each step divides the one before."""
+    def domains(self, bounds: Bounds) -> list[Domain]:
+        """The coarse domains and then the function's own. Each step divides the one before."""
         wanted = np.clip(self.wanted[0], *bounds), np.clip(self.wanted[1], *bounds)
-        chosen = [self._window(bounds, wanted, None)]
+        chosen = [self._domain(bounds, wanted, None)]
         while len(chosen) <= self.most_coarse:
             coarse = self._coarse(chosen[-1], is_first=len(chosen) == 1)
-            following = self._window(*coarse.narrowed(), coarse.step)
+            following = self._domain(*coarse.narrowed(), coarse.step)
             if np.log(chosen[-1].step / following.step).mean() < np.log(_LEAST_GAIN):
                 break
             chosen[-1:] = coarse, following
         return chosen
 
-    def _window(self, bounds: Bounds, wanted: Bounds, before: Floats | None) -> Window:
+    def _domain(self, bounds: Bounds, wanted: Bounds, before: Floats | None) -> Domain:
         step, covering = self._least_step(bounds, wanted), self._least_step(bounds, bounds)
         step = np.where(covering <= _COVERING_LOSS * step, covering, step)
         if before is not None:
             step = before / np.maximum(1, np.floor(before / step + 1e-9))
         return self._placed(bounds, wanted, step)
 
-    def _coarse(self, window: Window, is_first: bool) -> Window:
-        start, end, depth = self._flat_ends(window)
+    def _coarse(self, domain: Domain, is_first: bool) -> Domain:
+        start, end, depth = self._flat_ends(domain)
 
-        def with_step(step: Floats) -> Window:
-            kept = (
-                np.maximum(start - depth * step, self.usual[0]),
-                np.minimum(end + depth * step, self.usual[1]),
-            )
-            return self._placed(window.bounds, window.wanted, step, kept)
+        def with_step(step: Floats) -> Domain:
+            kept = start - depth * step, end + depth * step
+            return self._placed(domain.bounds, domain.wanted, step, kept)
 
         if not is_first:
-            return with_step(window.step)
+            return with_step(domain.step)
         # Wider cells may divide more evenly into the next ones.
-        options = [with_step(window.step * stretch) for stretch in _STRETCHES]
-        following = [self._window(*option.narrowed(), option.step).step for option in options]
-        return with_step(window.step * _STRETCHES[np.argmin(following, axis=0)])
+        options = [with_step(domain.step * stretch) for stretch in _STRETCHES]
+        following = [self._domain(*option.narrowed(), option.step).step for option in options]
+        return with_step(domain.step * _STRETCHES[np.argmin(following, axis=0)])
 
     def _least_step(self, bounds: Bounds, wanted: Bounds) -> Floats:
         (low, high), (start, end), cells = bounds, wanted, self.cells
         # No value may reach the next repeat of a valid cell.
         farthest = np.maximum(high - start, end - low)
-        return np.maximum((end - start) / (cells - 1), farthest / (2 * cells - 1 - _USUAL_MOVE))
+        step = np.maximum((end - start) / (cells - 1), farthest / (2 * cells - 1 - _USUAL_MOVE))
+        return np.asarray(np.maximum(step, _FINEST_STEP * np.maximum(np.abs(low), np.abs(high))))
 
     def _placed(
         self, bounds: Bounds, wanted: Bounds, step: Floats, kept: Bounds | None = None
-    ) -> Window:
+    ) -> Domain:
         (low, high), (start, end), cells = bounds, wanted, self.cells
         length = (cells - 1) * step
         first = (start + end - length) / 2
         covers = length * (1 + 1e-9) >= high - low
-        return Window(np.where(covers, low, first), step, cells, bounds, wanted, kept)
+        return Domain(np.where(covers, low, first), step, cells, bounds, wanted, kept)
 
-    def _flat_ends(self, window: Window) -> tuple[Floats, Floats, Floats]:
+    def _flat_ends(self, domain: Domain) -> tuple[Floats, Floats, Floats]:
         """Where the function starts and ends to vary, and how many cells to keep beyond that."""
-        low, high = window.centres[[0, -1]] + np.array([[-1], [1]]) * window.step
-        low, high = np.maximum(low, window.bounds[0]), np.minimum(high, window.bounds[1])
-        seen = self.samples[:_FLAT_POINTS]
-        points = np.sort(np.vstack([np.linspace(low, high, _FLAT_POINTS), seen.clip(low, high)]), 0)
+        low, high = domain.centres[[0, -1]] + np.array([[-1], [1]]) * domain.step
+        low, high = np.maximum(low, domain.bounds[0]), np.minimum(high, domain.bounds[1])
+        rows = self.samples[:_FLAT_POINTS]
+        points = np.sort(np.vstack([np.linspace(low, high, _FLAT_POINTS), rows.clip(low, high)]), 0)
         values = self.function(points)
-        negligible = np.ptp(values, axis=0) / (16 * self.cells)
+        # A function that soars outside the sample rows' range is not flat within it by comparison.
+        usual = np.ptp(self.function(np.linspace(*self.seen, _SEEN_POINTS)), axis=0)
+        variation = np.fmin(np.ptp(values, axis=0), np.where(usual > 0, usual, np.inf))
+        negligible = variation / (16 * self.cells)
         rises = ~(np.abs(values - values[0]) <= negligible)
         falls = ~(np.abs(values - values[-1]) <= negligible)
         first = np.maximum(rises.argmax(axis=0) - 1, 0)
