@@ -80,7 +80,7 @@ def test_ciphertexts_compute_on_their_plaintexts():
 
 @pytest.mark.parametrize("bits", [0, 49, 50, 51, 53, 54, 70, 100, 117])
 @pytest.mark.parametrize("kind", [float, object])
-def test_no_plaintext_is_large_enough_to_drown_the_error(bits, kind):
+def test_no_plaintext_is_large_enough_to_drown_the_error(seeded, bits, kind):
     """In float64, 2**60 plus an error is 2**60, and a sample with no error gives the key away."""
     exact = np.array([[int(v) for v in row] for row in drawn(16, 2**bits).astype(kind)], object)
     errors = decrypt(SECRET, encrypt(SECRET, exact.astype(kind))).integers() - exact

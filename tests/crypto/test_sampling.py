@@ -3,7 +3,6 @@
 import multiprocessing
 import random
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,13 +14,6 @@ from tests.support import seal
 
 COUNT = 1 << 19
 RARE = 1e-7  # SEAL's side cannot be seeded, so a test may fail this often by chance
-
-
-@pytest.fixture
-def seeded(monkeypatch):
-    monkeypatch.setattr(
-        sampling, "secrets", SimpleNamespace(token_bytes=random.Random(0).randbytes)
-    )
 
 
 def histogram(values, largest):

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hecompile.backends.ckks.bootstrap.standalone import bootstrap_only
 from hecompile.backends.ckks.layout.layouts import Frame
-from hecompile.backends.ckks.lower import Study, lower, searches
+from hecompile.backends.ckks.lower import lower
 from hecompile.circuits.ckks import gpu_evaluator as evaluator
 from hecompile.circuits.ckks.client import KeyHolder, make_secret
 from hecompile.circuits.ckks.evaluator import Evaluator
@@ -18,7 +19,7 @@ from hecompile.errors import ResourceError
 from hecompile.ir.graph import Graph, Input, Multiply
 from hecompile.ir.interpreter import evaluate
 from hecompile.runtime.formats.records import restore
-from tests.support.ckks import refresh_only, target_for
+from tests.support.ckks import circuit_in_frame, target_for
 from tests.support.graphs import convolution, dense
 
 
@@ -34,9 +35,8 @@ def samples(graph):
 
 def tiny(degree, rows, inputs, hidden, outputs):
     graph = square_network(dense(np.random.default_rng(0), "x", inputs, hidden), inputs, outputs)
-    search = searches(Study(graph, target_for(samples(graph), batch_size=rows)))[0]
-    plan = min(search.leveled(Frame(degree // 2, rows), 200, 1.0), key=search.rank)
-    return graph, plan.build(sketch=False).circuit
+    target = target_for(samples(graph), batch_size=rows)
+    return graph, circuit_in_frame(graph, target, Frame(degree // 2, rows), 200)
 
 
 class Session:
@@ -145,6 +145,6 @@ def test_a_convolutional_network_for_two_clients(cuda, batch_size):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("degree", "slots", "limit"), [(2**11, 2**10, 1300), (2**16, 2**8, 1747)])
 def test_a_bootstrap(cuda, degree, slots, limit):
-    circuit = refresh_only(degree, slots, levels=3, limit=limit)
+    circuit = bootstrap_only(degree, slots, levels=3, limit=limit)
     x = np.random.default_rng(0).uniform(-1, 1, (1, slots))
     assert np.abs(Session(circuit, cuda_machine(circuit, cuda, 2)).compare(x) - x).max() < 2**-10
