@@ -9,7 +9,8 @@ from hecompile.compiler.input_ranges import is_only_compared
 from hecompile.compiler.job import Job, Result
 from hecompile.compiler.sample import HELD_OUT_SHARE
 from hecompile.frontend import Imported
-from hecompile.ir.graph import Input
+from hecompile.ir.graph import Graph, Input
+from hecompile.report.alarms import alarm_parts, with_alarms_joined
 from hecompile.report.names import duration, kind
 from hecompile.report.page import page
 from hecompile.runtime.program import Program
@@ -28,25 +29,14 @@ def with_report(program: Program, job: Job, model: Imported, backend_reason: str
     server = program.server_program.with_report(describe(job, job.result, backend_reason))
     operators = {layer.name: layer.operator for layer in model.layers}
     clauses = job.result.accuracy.clauses
-    html = page(server.report, model.graph, operators, job.graph, job.fits, clauses)
+    html = page(
+        server.report, model.graph, operators, with_alarms_joined(job.graph), job.fits, clauses
+    )
     return Program(server, html)
 
 
 def describe(job: Job, result: Result, backend_reason: str) -> Report:
     figures, accuracy, options = result.lowered.figures, result.accuracy, job.options
-    costs = {layer.node: layer for layer in figures.layers}
-    layers = tuple(
-        LayerReport(
-            name,
-            kind(node),
-            node.origin,
-            node.size,
-            costs[name].depth if name in costs else None,
-            costs[name].seconds if name in costs else 0.0,
-        )
-        for name, node in job.graph.nodes.items()
-        if not isinstance(node, Input)
-    )
     named = ("ring_degree", "modulus_bits", "bootstraps", "lookups")
     return Report(
         backend=result.lowered.backend,
@@ -78,10 +68,19 @@ def describe(job: Job, result: Result, backend_reason: str) -> Report:
         },
         parameters=dict(figures.parameters),
         model_layers=tuple(layer.operator for layer in job.imported.layers),
-        layers=layers,
+        layers=tuple(_layers(job.graph, figures)),
         passes=job.passes,
         notes=(*_accuracy_notes(job, accuracy), *_cost_notes(job, figures)),
     )
+
+
+def _layers(graph: Graph, figures: Figures) -> Iterator[LayerReport]:
+    costs = {layer.node: layer for layer in figures.layers}
+    for name, node in with_alarms_joined(graph).nodes.items():
+        if not isinstance(node, Input):
+            depth = costs[name].depth if name in costs else None
+            seconds = sum(costs[part].seconds for part in alarm_parts(graph, name) if part in costs)
+            yield LayerReport(name, kind(node), node.origin, node.size, depth, float(seconds))
 
 
 def _accuracy_notes(job: Job, accuracy: Accuracy) -> Iterator[str]:

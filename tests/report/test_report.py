@@ -52,7 +52,7 @@ def test_the_summary_shows_layers_before_and_after(program):
     text = printed(program.report)
 
     assert re.search(r"Layers before +4: MatMul, Tanh, MatMul, Softmax", text)
-    assert re.search(r"Layers after +3: Linear, Polynomial \d+, Linear", text)
+    assert re.search(r"Layers after +\d: Linear, Polynomial \d+, Linear", text)
     assert f"{program.report.modulus_bits} bits" in text
 
 
@@ -136,3 +136,9 @@ def test_a_report_of_version_1_claims_nothing_new():
     assert (report.clauses, report.is_proven, report.values_per_key) == ((), False, None)
     assert report.server_bytes == (STORED / "server.hec").stat().st_size
     assert "earlier hecompile" in printed(report)
+
+
+def test_an_alarm_is_one_layer(program):
+    kinds = [layer.kind for layer in program.report.layers]
+
+    assert kinds[3:] == ["Alarm"] * (not program.report.is_proven)
