@@ -83,7 +83,11 @@ def compile(
     )
     announce("Reading the model")
     imported = import_model(
-        model, row_shapes(calibration), outputs=options.outputs, fixed=options.fixed
+        model,
+        row_shapes(calibration),
+        outputs=options.outputs,
+        fixed=options.fixed,
+        memory_bytes=options.memory_bytes,
     )
     job, reason = _choose_backend(start(imported, calibration, options))
 

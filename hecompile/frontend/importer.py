@@ -1,32 +1,39 @@
 """From an ONNX model to a graph, and the client's steps around it."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
 import onnx
 
+from hecompile.common.arrays import Floats
+from hecompile.common.resources import available_memory
 from hecompile.errors import ModelError
 from hecompile.frontend import operators  # noqa: F401  (fills the table of lowerings)
-from hecompile.frontend.builder.elements import along, batch_axis, elements_of, ids_of, rows_of
+from hecompile.frontend.builder.elements import along, ids_of
 from hecompile.frontend.builder.formula import Formula
 from hecompile.frontend.builder.graph_builder import GraphBuilder
 from hecompile.frontend.builder.head import described
-from hecompile.frontend.builder.limits import MixesRows, Unsupported
+from hecompile.frontend.builder.limits import MixesRows, TooLarge, Unsupported
+from hecompile.frontend.builder.ranking import TIE, TOO_MANY
 from hecompile.frontend.builder.tensor import Tensor
 from hecompile.frontend.builder.text import Cells
-from hecompile.frontend.onnx.batching import Batching, Shape, plain, readings
-from hecompile.frontend.onnx.loading import OLDEST_OPSET, load, opsets
+from hecompile.frontend.onnx.batching import Batching, Shape, readings
+from hecompile.frontend.onnx.loading import load
+from hecompile.frontend.onnx.outputs import model_output
 from hecompile.frontend.onnx.reference import Reference
+from hecompile.frontend.onnx.refusals import Problem, refusal
 from hecompile.frontend.onnx.specializing import specialized
-from hecompile.frontend.onnx.walk import UNKNOWN, Problem, Walk
-from hecompile.frontend.operators.text import as_numbers
+from hecompile.frontend.onnx.walk import Walk
+from hecompile.frontend.simplify import simplified
+from hecompile.frontend.trees.leaves import fold_into_leaves
 from hecompile.ir.factors import Gather
 from hecompile.ir.graph import Function, Graph, Linear, Node
-from hecompile.runtime.interface.head import Copy
+from hecompile.ir.rewrite import merged_origin
+from hecompile.runtime.interface.head import Copy, HeadStep
 from hecompile.runtime.interface.steps import Interface, ModelInput, ModelOutput
 
 
@@ -54,33 +61,37 @@ def import_model(
     *,
     outputs: Sequence[str] | None = None,
     fixed: Mapping[str, Any] | None = None,
+    memory_bytes: int | None = None,
 ) -> Imported:
-    """`row_shapes` settles free axes besides the batch. A lone shape may have any key."""
+    """The keywords are those of `compile`.
+
+    `row_shapes` settles free axes besides the batch. A lone shape may have any key.
+    """
     model = specialized(load(source), outputs, fixed or {})
-    versions = opsets(model)
-    refusals: list[list[Problem]] = []
+    allowed = min(memory_bytes or np.inf, available_memory())
+    folded = fold_into_leaves(model)
+    refusals: list[ModelError] = []
     for batching in readings(model.graph, row_shapes or {}):
-        walk = Walk(GraphBuilder(batching.rows))
+        walk = Walk(GraphBuilder(batching.rows, int(allowed)), folded)
         inputs = {spec.name: _input(walk.circuit, batching, spec) for spec in batching.inputs}
-        values = walk.graph(model.graph, inputs, versions)
-        found = _outputs(walk, batching, [o.name for o in model.graph.output], values)
+        found = _outputs(walk, batching, model, walk.outputs(inputs))
         if not walk.problems:
             return _assemble(model, batching, walk, found)
-        refusals.append(walk.problems)
+        refusals.append(refusal(model, walk.problems, [spec.name for spec in found]))
         mixes_rows = any(problem.mixes_rows for problem in walk.problems)
         # Under a fixed shape, mixing shows that the axis was not the batch after all.
         if mixes_rows == batching.dynamic:
             break
-    raise _refusal(refusals[0 if batching.dynamic else -1], versions)
+    raise refusals[0 if batching.dynamic else -1]
 
 
 def _input(circuit: GraphBuilder, batching: Batching, spec: ModelInput) -> Tensor | Cells:
+    shape, axis = batching.shape(spec), batching.axes[spec.name]
+    circuit.reserve(working=prod(shape))
     elements = np.arange(spec.size).reshape(spec.shape)
     if not spec.is_text:
-        elements += circuit.elements.start[
-            circuit.add_input(Copy(spec.name, spec.name), spec.shape)
-        ]
-    shape, axis = batching.shape(spec), batching.axes[spec.name]
+        circuit.add_input(Copy(spec.name, spec.name), spec.shape)
+        elements += circuit.elements.start[spec.name]
     if axis is None or spec.name in batching.single:
         ids = ids_of(elements.reshape(shape), 0 if batching.single else 1)
     else:
@@ -92,49 +103,22 @@ def _input(circuit: GraphBuilder, batching: Batching, spec: ModelInput) -> Tenso
 
 
 def _outputs(
-    walk: Walk, batching: Batching, names: Iterable[str], values: Iterable[Any]
+    walk: Walk, batching: Batching, model: onnx.ModelProto, values: Iterable[Any]
 ) -> dict[ModelOutput, int | None]:
+    """The outputs that can be compiled, with their batch axes. The others join the problems."""
     outputs = {}
-    for name, value in zip(names, values, strict=True):
+    for declared, value in zip(model.graph.output, values, strict=True):
+        if (name := declared.name) in walk.unsound:
+            continue
         try:
-            if value is not UNKNOWN:
-                spec, axis = _output(walk.circuit, batching, name, as_numbers(value))
-                outputs[spec] = axis
+            spec, axis = model_output(walk.circuit, batching, name, value)
+            outputs[spec] = axis
         except Unsupported as error:
-            if not walk.problems:
-                walk.problems.append(
-                    Problem("Output", name, str(error), isinstance(error, MixesRows))
-                )
+            walk.problems.append(Problem("Output", name, str(error), isinstance(error, MixesRows)))
+        except TooLarge as error:
+            raise TooLarge(f"output {name!r} {error}") from error
+        walk.circuit.attribute_to(next(reversed(walk.operators), name))
     return outputs
-
-
-def _output(
-    circuit: GraphBuilder, batching: Batching, name: str, value: Any
-) -> tuple[ModelOutput, int | None]:
-    if isinstance(value, list) or not value.size:
-        raise Unsupported("is a sequence, or is empty; leave it out")
-    if not isinstance(value, Tensor):
-        if batching.dynamic or value.dtype.kind == "O":
-            raise Unsupported("does not depend on the model's inputs; leave it out")
-        value = Tensor.of(circuit, circuit.elements.constant(value), value.dtype)
-    batch = batching.rows
-    ids = value.ids if value.clear is None else value.clear
-    if batch > 1:
-        axis = batch_axis(rows_of(ids), batch)
-        if axis is None or not rows_of(ids).any():
-            raise MixesRows
-    else:
-        likely = [a for a in batching.axes.values() if a is not None]
-        axis = next((a for a in (*likely, 0) if likely and ids.shape[a : a + 1] == (1,)), None)
-    first, *others = (
-        np.split(elements_of(ids), batch, axis) if axis is not None else [elements_of(ids)]
-    )
-    if not all(np.array_equal(first, other) for other in others):
-        raise MixesRows
-    shape = tuple(size for i, size in enumerate(first.shape) if i != axis or size > 1)
-    source = circuit.select(first, shape) if value.clear is None else circuit.tail.select(first)
-    columns = value.notes.get("columns", ())
-    return ModelOutput(name, source, shape, plain(value.dtype).name, columns), axis
 
 
 def _assemble(
@@ -145,67 +129,70 @@ def _assemble(
 ) -> Imported:
     circuit = walk.circuit
     tail, ends = circuit.tail.needed_by(spec.source for spec in outputs)
-    graph = Graph(circuit.nodes, {name: name for name in ends}).pruned()
-    uses = graph.use_counts()
-    nodes = {name: _labelled(node) for name, node in graph.nodes.items() if uses[name]}
-    _check_weights(nodes.values())
-    head = tuple(step for name, step in circuit.head.items() if name in nodes)
+    built = _used(Graph(circuit.nodes, {name: name for name in ends}))
+    nodes = {name: _labelled(node, circuit.nodes) for name, node in built.nodes.items()}
+    numeric = {s.name: s.dtype for s in batching.inputs if s.name not in circuit.binary_inputs}
+    graph, steps = simplified(Graph(nodes, built.outputs), circuit.head, numeric)
+    graph = _used(graph)
+    _check(model, graph, walk.operators)
+    head = tuple(step for name, step in steps.items() if name in graph.nodes)
 
-    served = {layer for node in nodes.values() for layer in node.origin}
+    served = {layer for node in graph.nodes.values() for layer in node.origin}
     cleared = {circuit.tail.layers.get(step.name) for step in tail}
     layers = tuple(
         Layer(name, operator, on_client=name not in served)
         for name, operator in walk.operators.items()
         if name in served or name in cleared
     )
-    inputs = tuple(described(spec, head) for spec in batching.inputs)
+    inputs = tuple(_described(spec, head, circuit.binary_inputs) for spec in batching.inputs)
     interface = Interface(inputs, head, tuple(tail), tuple(outputs), tuple(circuit.tail.texts))
     axes = {spec.name: axis for spec, axis in outputs.items()}
     one_by_one = "DynamicQuantizeLinear" in walk.operators.values()
     reference = Reference(model, batching, tuple(outputs), axes, one_by_one)
-    return Imported(Graph(nodes, graph.outputs), interface, layers, reference)
+    return Imported(graph, interface, layers, reference)
 
 
-def _labelled(node: Node) -> Node:
+def _used(graph: Graph) -> Graph:
+    """Without the nodes, and the inputs, that no output needs."""
+    pruned = graph.pruned()
+    uses = pruned.use_counts()
+    return Graph({name: node for name, node in pruned.nodes.items() if uses[name]}, graph.outputs)
+
+
+def _labelled(node: Node, built: Mapping[str, Node]) -> Node:
     """A function is named for what it holds, which is known only once it has stopped growing."""
     if not isinstance(node, Function) or not isinstance(node.function, Formula):
         return node
     terms = node.function.terms()
     labels = list(dict.fromkeys(term.label for term in terms))
     telling = [label for label in labels if label not in ("Add", "Sub", "Mul")]
-    origin = tuple(dict.fromkeys(term.layer for term in terms))
+    origin = merged_origin(*(built[term.node] for term in terms))
     return replace(node, label=", ".join(telling if len(terms) == 1 else labels), origin=origin)
 
 
-def _check_weights(nodes: Iterable[Node]) -> None:
-    broken = {
-        node.origin[0]: None
-        for node in nodes
-        if isinstance(node, Linear)
-        for values in (
-            node.bias,
-            *(f.weight.data if isinstance(f, Gather) else f.weight for f in node.factors),
-        )
-        if not np.isfinite(values).all()
-    }
-    if broken:
-        raise ModelError(
-            f"these layers have weights that are NaN or infinite: {', '.join(map(repr, broken))}; "
-            "check the training and the export"
-        )
+def _described(spec: ModelInput, head: Sequence[HeadStep], masks: Container[str]) -> ModelInput:
+    spec = described(spec, head)
+    if any(isinstance(s, Copy) and s.source == spec.name and s.optional for s in head):
+        return replace(spec, missing=True)
+    return replace(spec, tokens=(0, 1)) if spec.name in masks else spec
 
 
-def _refusal(problems: Sequence[Problem], versions: Mapping[str, int]) -> ModelError:
-    layers = defaultdict(list)
-    for problem in problems:
-        layers[problem.operator, problem.reason].append(repr(problem.layer))
-    lines = [
-        f"  {repr(operator)[1:-1]} ({', '.join(names)}) {reason}"
-        for (operator, reason), names in layers.items()
-    ]
-    advice = "Replace these nodes, or compute them outside the model; docs/models.md has the list."
-    if any(problem.mixes_rows for problem in problems):
-        advice += " If a free axis is a length and not the batch, pass calibration rows."
-    if versions.get("", OLDEST_OPSET) < OLDEST_OPSET:
-        advice = f"Export the model with opset {OLDEST_OPSET} or later."
-    return ModelError("\n".join(["the model cannot be computed under encryption:", *lines, advice]))
+def _check(model: onnx.ModelProto, graph: Graph, layers: Mapping[str, str]) -> None:
+    """Refuse the nodes that were built in case the client or a simplification would drop them."""
+    problems = {}
+    for node in graph.nodes.values():
+        if isinstance(node, Function) and node.label == TIE:
+            reason = TOO_MANY
+        elif isinstance(node, Linear) and not all(np.isfinite(x).all() for x in _numbers(node)):
+            reason = "has weights that are NaN or infinite; check the training and the export"
+        else:
+            continue
+        layer = node.origin[0]
+        problems[layer] = Problem(layers.get(layer, "Output"), layer, reason)
+    if problems:
+        raise refusal(model, list(problems.values()), [])
+
+
+def _numbers(node: Linear) -> list[Floats]:
+    weights = (f.weight.data if isinstance(f, Gather) else f.weight for f in node.factors)
+    return [node.bias, *weights]

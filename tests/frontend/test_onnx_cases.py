@@ -22,7 +22,7 @@ SEVERAL_OPERANDS = re.compile(
     "Add|And|Attention|Concat|Div|Einsum|Equal|Gemm|(Greater|Less).*|MatMul|Max|Mean|Min|Mul|Or"
     "|Sub|Sum|.*GLU|Where|Xor"
 )
-CLIENT_ONLY = {"Hardmax", "TopK"}
+CLIENT_ONLY = {"Hardmax", "SplitToSequence"}
 WEIGHT = 1.0009765625
 
 # The cases that must be refused, by name, with the words that say why.
@@ -30,11 +30,13 @@ REFUSED = {
     r"batchnorm_.*training|training_dropout(?!_zero)": "training mode",
     r"cast(like)?_.*_to_(FLOAT[468]|U?INT[24])": "cannot turn",
     r"quantizelinear_(e\dm|float4)": "only for integers",
-    r"equal_string|identity_(opt|seq)|.*label_encoder": "not a tensor of real numbers",
+    r"equal_string|strnorm": "reads text",
+    r"identity_(opt|seq)|sequence_insert": "not a tensor of real numbers",
+    r"tfidfvectorizer": "only on the text of an input",
     r"maxpool_with_argmax": "indices",
     r"onehot_(negative|out_of_range)": "none of the model's",
     r"scatter.*(add|max|mean|min|mul|duplicate)": "without a reduction",
-    r"split_to_sequence": "is a sequence",
+    r"split_to_sequence_2": "is a sequence",
 }
 LEFT_OUT = re.compile(
     # onnxruntime gives other values than ONNX expects, and ours are onnxruntime's.
@@ -67,7 +69,9 @@ def data(case):
         x = to_array(x) if isinstance(x, onnx.TensorProto) else x
         return np.asarray(x) if isinstance(x, np.generic) else x
 
-    return [[plain(x) for x in values] for values in case.data_sets[0]]
+    inputs, outputs = ([plain(x) for x in values] for values in case.data_sets[0])
+    is_even = isinstance(outputs[0], list) and len({np.shape(x) for x in outputs[0]}) == 1
+    return inputs, [np.stack(outputs[0])] if is_even else outputs
 
 
 def finite(value):
@@ -123,7 +127,7 @@ def test_onnx_node_cases(cases, name):
         reasons = [why for names, why in REFUSED.items() if re.match(f"test_({names})", case.name)]
         if reasons:
             with pytest.raises(Error, match=reasons[0]):
-                check(case, 1, inside=False)
+                check(case, 1 + (name == "Equal"), inside=False)
             continue
         check(case, 1, inside=False)
         if name not in CLIENT_ONLY:

@@ -21,7 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 
-TRAINING, CALIBRATION, NEW = slice(60), slice(700), slice(700, 900)
+TRAINING, CALIBRATION, NEW = slice(100), slice(700), slice(700, 900)
 OPSETS = {"": 18, "ai.onnx.ml": 3}
 
 _rng = np.random.default_rng(0)
@@ -45,13 +45,14 @@ ARGUMENTS = {
     "DictVectorizer": {"sparse": False},
     "FeatureHasher": {"n_features": 8, "input_type": "string"},
     "FeatureUnion": {"transformer_list": [("a", StandardScaler()), ("b", MinMaxScaler())]},
+    "GaussianProcessRegressor": {"alpha": 0.1, "optimizer": None},
     "GenericUnivariateSelect": {"mode": "k_best", "param": 2},
     "GridSearchCV": {"estimator": PCA(), "param_grid": {"n_components": [2, 3]}},
     "HistGradientBoostingClassifier": {"max_iter": 3},
     "HistGradientBoostingRegressor": {"max_iter": 3},
     "KBinsDiscretizer": {"encode": "onehot-dense"},
     "KernelPCA": {"kernel": "rbf"},
-    "KNeighborsTransformer": {},
+    "LinearDiscriminantAnalysis": {"n_components": 1},
     "MultiOutputClassifier": {"estimator": LogisticRegression()},
     "MultiOutputRegressor": {"estimator": Ridge()},
     "OneHotEncoder": {"sparse_output": False},
@@ -63,7 +64,7 @@ ARGUMENTS = {
     "RadiusNeighborsClassifier": {"radius": 2.0},
     "RadiusNeighborsRegressor": {"radius": 2.0},
     "RandomTreesEmbedding": {"sparse_output": False},
-    "RFE": {"estimator": Ridge()},
+    "RFE": {"estimator": Ridge(), "n_features_to_select": 2},
     "RFECV": {"estimator": Ridge()},
     "SelectFromModel": {"estimator": Ridge()},
     "SelectKBest": {"k": 2},
@@ -91,8 +92,8 @@ DATA = {
     "TfidfTransformer": COUNTS.astype(np.float32),
     "TfidfVectorizer": SENTENCES,
 }
-NO_STEP = {"KernelCenterer", "LabelBinarizer", "LabelEncoder"}
-"""These transform a kernel or the targets, so no pipeline has them ahead of a model."""
+NO_STEP = {"KernelCenterer", "LabelBinarizer", "LabelEncoder", "KMeans", "MiniBatchKMeans"}
+"""The first three transform a kernel or the targets. The others export only as a last step."""
 ENDINGS = {"linear": Ridge, "trees": lambda: DecisionTreeRegressor(max_depth=2, random_state=0)}
 
 KINDS = {

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hecompile.frontend.builder.limits import Unsupported, check_size
-from hecompile.frontend.builder.pointwise import maximum, minimum, multiply, subtract
-from hecompile.frontend.builder.tensor import Tensor, Value, encrypted
+from hecompile.frontend.builder.pointwise import add, maximum, minimum, multiply, subtract
+from hecompile.frontend.builder.tables import mapped
+from hecompile.frontend.builder.tensor import Tensor, Value, concatenate, encrypted, is_whole
 
 _MAX_DENSE_CENTRING = 1024
 
@@ -47,7 +48,16 @@ def reduce(kind: str, blocks: Tensor) -> Tensor:
         term = (maximum if kind == "Max" else minimum)(blocks).term
     else:
         term = weighted_sum(blocks, 1.0 if kind == "Sum" else 1 / blocks.shape[-1]).term
-    return Tensor(blocks.circuit, blocks.dtype, term, clear, clear is not None)
+    whole = is_whole(blocks) and kind != "Mean"
+    return Tensor(blocks.circuit, blocks.dtype, term, clear, clear is not None, whole)
+
+
+def product(blocks: Value) -> Value:
+    """The product along the last axis, at the least depth."""
+    while (half := blocks.shape[-1] // 2) > 0:
+        pairs = multiply(blocks[..., :half], blocks[..., half : 2 * half])
+        blocks = concatenate([pairs, blocks[..., 2 * half :]], -1)
+    return blocks[..., 0]
 
 
 def on_client(function: str, blocks: Tensor, dtype: Any = np.int64) -> Tensor:
@@ -57,14 +67,28 @@ def on_client(function: str, blocks: Tensor, dtype: Any = np.int64) -> Tensor:
 
 
 def look_up(x: Tensor, keys: NDArray[Any], labels: NDArray[Any], default: Any = 0) -> Tensor:
-    """On the client, replace each of `keys` by its label."""
+    """Replace each of `keys` by its label: on the client, unless the model computes on with it."""
     tail = x.circuit.tail
     if x.clear is None:
         raise Unsupported("is supported only on a label at the end of a model")
+    if tail.holds_ranking(x.clear) and not _are_classes(labels):
+        return mapped(x, keys, labels, default)
     dtype = np.dtype(object) if labels.dtype.kind in "OU" else labels.dtype
     fallback = float(tail.codes(np.array(default)))
     clear = tail.lookup(x.clear, tail.codes(keys), tail.codes(labels), fallback)
-    return Tensor(x.circuit, dtype, None, clear, scores=True)
+    term = None
+    if x.term and "O" not in (dtype.kind, x.dtype.kind):
+        term = mapped(x, keys, labels, default).term
+    return Tensor(x.circuit, dtype, term, clear, scores=True, whole=is_whole(labels))
+
+
+def _are_classes(labels: NDArray[Any]) -> bool:
+    """Class labels are distinct, and are text, in order or close together. Targets are not."""
+    if len(np.unique(labels)) < labels.size:
+        return False
+    if labels.dtype.kind in "OU":
+        return True
+    return bool((np.diff(labels) > 0).all() or np.ptp(labels) < 4 * labels.size)
 
 
 def matmul(a: Value, b: Value) -> Value:
@@ -84,6 +108,18 @@ def matmul(a: Value, b: Value) -> Value:
     if isinstance(a, np.ndarray):
         return swap(matmul(swap(b), swap(a)))
     return weighted_sum(encrypted(multiply(a[..., None, :], swap(b)[..., None, :, :])), 1.0)
+
+
+def squared_distances(x: Tensor, points: NDArray[Any]) -> Value:
+    """From each of `x[..., features]` to each of `points[count, features]`.
+
+    Identity: |x - p|^2 = |x|^2 - 2 x.p + |p|^2, which squares x once for all points. Both are first
+    moved to the points' centre, so that the three terms do not cancel.
+    """
+    centre = points.mean(axis=0, dtype=np.float64)
+    moved, points = subtract(x, centre), points - centre
+    length = weighted_sum(encrypted(multiply(moved, moved)), 1.0)[..., None]
+    return add(dense(moved, -2 * points, np.square(points).sum(axis=1)), length)
 
 
 def swap(x: Value) -> Value:

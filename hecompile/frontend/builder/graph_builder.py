@@ -3,7 +3,7 @@
 A layer that reads a concatenation is split over its pieces, which saves the level of joining them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -11,6 +11,8 @@ import numpy as np
 from scipy import sparse
 
 from hecompile.common.arrays import Floats, Indices
+from hecompile.common.progress import track
+from hecompile.errors import ResourceError
 from hecompile.frontend.builder.elements import Elements, Lane, Part
 from hecompile.frontend.builder.limits import MAX_GRAPH_ELEMENTS, MAX_NODES, TooLarge, check_size
 from hecompile.frontend.builder.tail import TailBuilder
@@ -20,23 +22,80 @@ from hecompile.runtime.interface.head import HeadStep
 
 Shape = tuple[int, ...]
 
+_BYTES_TO_BUILD, _BYTES_TO_KEEP = 120, 24
+"""Memory for each element that an operator reads, and for each element of the graph."""
+_STEPS_TO_PROJECT = 2
+
 
 class GraphBuilder:
-    def __init__(self, batch: int) -> None:
+    """The graph so far, with the client's steps around it. Lowerings add to it through tensors."""
+
+    def __init__(self, batch: int, memory_bytes: int | None = None) -> None:
         self.batch = batch
         self.nodes: dict[str, Node] = {}
         self.head: dict[str, HeadStep] = {}
+        self.binary_inputs: set[str] = set()
+        """The model's inputs that are attention masks, and must hold only 0 and 1."""
         self.elements = Elements()
         self.tail = TailBuilder(batch)
+        self._memory_bytes = memory_bytes
         self._selections: dict[bytes, str] = {}
+        self._unattributed: list[str] = []
         self._size = 0
 
     @property
     def origin(self) -> tuple[str, ...]:
-        """The layer being lowered."""
-        return (self.tail.layer,)
+        return ()
+
+    def attribute_to(self, layer: str) -> None:
+        """Record that what was added since the last call stands for this layer of the model."""
+        for name in self._unattributed:
+            if not isinstance(node := self.nodes[name], Input):
+                self.nodes[name] = replace(node, origin=(layer,))
+        self._unattributed.clear()
+        self.tail.attribute_to(layer)
+
+    def reserve(self, working: int = 0, added: int = 0) -> None:
+        """Refuse now to read `working` elements, or to add `added`, if that would not fit."""
+        if (size := self._size + added) > MAX_GRAPH_ELEMENTS:
+            raise TooLarge(
+                f"brings the values of one row to {size:,}, and the limit is "
+                f"{MAX_GRAPH_ELEMENTS:,}; export a smaller model"
+            )
+        needed = working * _BYTES_TO_BUILD + size * _BYTES_TO_KEEP
+        if self._memory_bytes is not None and needed > self._memory_bytes:
+            raise ResourceError(
+                f"reading the model takes at least {needed / 1e6:,.0f} MB, and "
+                f"{self._memory_bytes / 1e6:,.0f} MB are allowed; compile it with more memory, "
+                "and raise --memory if you gave it"
+            )
+
+    def unrolled(self, count: int) -> Iterator[int]:
+        """`range(count)`, for the steps of a loop. The first steps show whether all will fit."""
+        nodes = size = 0
+        for step in track(range(count), "Unrolling a loop"):
+            if step == _STEPS_TO_PROJECT:
+                left = count - step
+                if (total := len(self.nodes) + left * (len(self.nodes) - nodes)) > MAX_NODES:
+                    raise TooLarge(
+                        f"has {count:,} steps, which unroll to {total:,} nodes, and the limit is "
+                        f"{MAX_NODES:,}; export it for shorter sequences"
+                    )
+                self.reserve(added=left * (self._size - size))
+            nodes, size = len(self.nodes), self._size
+            yield step
+
+    def behind(self, name: str, ends_at: Callable[[Node], bool]) -> dict[str, Node]:
+        """A node and those that it depends on, in order, but none behind one that it `ends_at`."""
+        found, waiting = {name}, [name]
+        while waiting:
+            if not ends_at(node := self.nodes[waiting.pop()]):
+                waiting += set(node.sources) - found
+                found.update(node.sources)
+        return {key: self.nodes[key] for key in sorted(found, key=self.elements.start.__getitem__)}
 
     def lane(self, *operands: Indices) -> Lane:
+        self.reserve(working=sum(ids.size for ids in operands))
         return Lane(self.batch, *operands)
 
     def ids(self, name: str, lane: Lane, block: Shape = ()) -> Indices:
@@ -49,12 +108,15 @@ class GraphBuilder:
         return name
 
     def add(self, node: Node, name: str | None = None) -> str:
+        self.reserve(added=node.size)
         self._size += node.size
-        check_size((self._size,), MAX_GRAPH_ELEMENTS)
         if len(self.nodes) >= MAX_NODES:
-            raise TooLarge(f"the model unrolls to more than {MAX_NODES:,} steps; shorten it")
+            raise TooLarge(
+                f"brings the model to more than {MAX_NODES:,} nodes; export a smaller one"
+            )
         name = name or self.fresh_name(type(node).__name__.lower())
         self.nodes[name] = node
+        self._unattributed.append(name)
         self.elements.add(name, node.size)
         return name
 
@@ -118,7 +180,7 @@ class GraphBuilder:
         """The sum of each of `blocks[count, width]` times its `weights`."""
         count, width = blocks.shape
         parts, constants = self.elements.split(blocks)
-        check_size((len(parts), count), MAX_GRAPH_ELEMENTS)
+        self.reserve(added=len(parts) * count)
         terms, flat = [], weights.ravel()
         for part in parts:
             entries = (flat[part.at], (part.at // width, part.indices))
@@ -128,7 +190,7 @@ class GraphBuilder:
         return self._sum(terms, (constants * flat).reshape(count, width).sum(axis=1), shape)
 
     def _selected(self, parts: list[Part], count: int) -> list[tuple[str, tuple[Factor, ...]]]:
-        check_size((len(parts), count), MAX_GRAPH_ELEMENTS)
+        self.reserve(added=len(parts) * count)
         terms = []
         for part in parts:
             indices = np.full(count, -1)
@@ -145,12 +207,12 @@ class GraphBuilder:
             terms = [(source, (Gather.select(np.full(size, -1), node.size),))]
         biases = [np.array(bias, np.float64).ravel(), *[np.zeros(size)] * (len(terms) - 1)]
         names = [
-            self.add(Linear(source, factors, offset, shape=shape, origin=self.origin))
+            self.add(Linear(source, factors, offset, shape=shape))
             for (source, factors), offset in zip(terms, biases, strict=True)
         ]
         total = names[0]
         for name in names[1:]:
-            total = self.add(Add(total, name, shape=shape, origin=self.origin))
+            total = self.add(Add(total, name, shape=shape))
         return total
 
 

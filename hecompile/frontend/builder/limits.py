@@ -21,13 +21,21 @@ class MixesRows(Unsupported):
         super().__init__("mixes the rows of a batch, or treats them differently")
 
 
+class NotConstant(Unsupported):
+    """The node needs a value at compile time that depends on the model's inputs."""
+
+    def __init__(self, reason: str, value: str) -> None:
+        super().__init__(reason)
+        self.value = value
+        """Its name in the model."""
+
+
 class TooLarge(ModelError):
-    pass
+    """A limit is passed. The text completes a sentence that starts with the node or the input."""
 
 
 def check_size(shape: Sequence[int], limit: int = MAX_TENSOR_ELEMENTS) -> None:
     if (size := prod(map(int, shape))) > limit:
         raise TooLarge(
-            f"the model needs {size:,} values at once, and the limit is {limit:,}; "
-            "export a smaller model, or one with a batch of 1"
+            f"needs {size:,} values at once, and the limit is {limit:,}; export a smaller model"
         )

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from hecompile.common.arrays import Floats, Indices
 from hecompile.frontend.builder.elements import Lane
-from hecompile.frontend.builder.formula import Expression, Formula, common_source
+from hecompile.frontend.builder.formula import COMPARISONS, Expression, Formula, common_source
 from hecompile.frontend.builder.graph_builder import GraphBuilder
 from hecompile.frontend.builder.limits import Unsupported, check_size
 from hecompile.frontend.builder.tail import is_public
-from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, move, stack
+from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, is_whole, move, stack
 from hecompile.ir.factors import Gather
 from hecompile.ir.graph import Add, Function, Maximum, Multiply
 from hecompile.runtime.interface.functions import FUNCTIONS
@@ -23,11 +23,13 @@ Operand = Value | float
 MONOTONE = frozenset(
     {"Asinh", "Atan", "Ceil", "Celu", "Clip", "Elu", "Exp", "Floor", "Greater", "GreaterOrEqual"}
     | {"HardSigmoid", "LeakyRelu", "Log", "Max", "Min", "Probit", "Relu", "Round", "Selu"}
+    | {"Quotient"}
     | {"Sigmoid", "Sign", "Sinh", "Softplus", "Softsign", "Sqrt", "Tanh", "Trunc"}
 )
 """The functions with which the client's tail may begin."""
 _SCORING = frozenset({"Exp", "Greater", "GreaterOrEqual", "Probit", "Sigmoid"})
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual")
+_ROUNDING = frozenset({*COMPARISONS, "Ceil", "Floor", "Quotient", "Round", "Sign", "Trunc"})
+_KEEP_WHOLE = frozenset({"Abs", "Add", "Clip", "Max", "Min", "Mul", "Relu", "Sub", "Where"})
 _MAX_EXACT_POWER = 64
 
 
@@ -54,13 +56,40 @@ def apply(name: str, *operands: Operand, function: Callable[..., Any] | None = N
             return np.asarray((function or FUNCTIONS[name])(*numbers), np.float64)
 
     clear = None if function else _on_client(name, operands, shape)
-    if name in _COMPARISONS and clear is None and not _is_number(operands[1], 0):
+    if name in COMPARISONS and not function and clear is None and not _is_number(operands[1], 0):
         return apply(name, subtract(*operands), 0.0)
     term = None
     if clear is None or all(x.term for x in tensors):
         term = _on_server(name, function or FUNCTIONS[name], operands, shape)
     scores = name in _SCORING or all(x.scores for x in tensors)
-    return Tensor(tensors[0].circuit, tensors[0].dtype, term, clear, scores and clear is not None)
+    whole = name in _ROUNDING or (name in _KEEP_WHOLE and all(map(is_whole, operands)))
+    circuit, dtype = tensors[0].circuit, tensors[0].dtype
+    return Tensor(circuit, dtype, term, clear, scores and clear is not None, whole)
+
+
+def compare(name: str, a: Value, b: Value) -> Value:
+    """One of `COMPARISONS`. Whole numbers are told apart halfway, where noise cannot tip them."""
+    tensors = [x for x in (a, b) if isinstance(x, Tensor)]
+    if not tensors or not all(is_whole(x) and x.term for x in tensors):
+        return apply(name, a, b).astype(bool)
+    if len(tensors) == 2:
+        a, b = subtract(a, b), np.zeros(())
+    x, constant = (a, b) if isinstance(a, Tensor) else (b, a)
+    assert isinstance(constant, np.ndarray)
+    if name == "Equal":
+        if encrypted(x).clear is not None and is_public(constant):
+            return apply("Equal", apply("Round", x), constant).astype(bool)
+        return apply(name, subtract(x, constant), 0.0, function=_rounds_to).astype(bool)
+    numbers = constant.astype(np.float64)
+    is_strict = (name == "Greater") == (x is a)
+    edge = np.asarray(np.floor(numbers) + 0.5 if is_strict else np.ceil(numbers) - 0.5)
+    is_literal = is_public(constant) and constant.size == 1 and constant.ndim <= x.ndim
+    above = apply("Greater", x, float(edge.item()) if is_literal else edge)
+    return (above if x is a else subtract(1.0, above)).astype(bool)
+
+
+def _rounds_to(x: Floats, number: Floats) -> Any:
+    return np.abs(x - number) < 0.25
 
 
 def maximum(blocks: Tensor) -> Tensor:
@@ -75,7 +104,7 @@ def maximum(blocks: Tensor) -> Tensor:
     else:
         distinct, windows = np.unique(lane.elements[0].ravel(), return_inverse=True)
         source = circuit.select(distinct, distinct.shape)
-    node = Maximum(source, windows.reshape(lane.count, -1), shape=lane.shape, origin=circuit.origin)
+    node = Maximum(source, windows.reshape(lane.count, -1), shape=lane.shape)
     return Tensor.of(circuit, circuit.ids(circuit.add(node), lane), blocks.dtype)
 
 
@@ -119,6 +148,7 @@ def _on_server(
         x.term if x.term and x.shape == shape else Expression(np.broadcast_to(x.ids, shape))
         for x in tensors
     ]
+    terms = _with_one_root(terms)
     source = common_source(terms)
     polynomial = all(term.polynomial for term in terms)
     if source is None or polynomial:
@@ -143,7 +173,6 @@ def _on_server(
         tuple(flat),
         function,
         name,
-        circuit.tail.layer,
         source,
         affine,
         polynomial and arithmetic,
@@ -154,8 +183,16 @@ def _on_server(
     else:
         held = circuit.select(circuit.lane(source.ids[..., None]).elements[0], lane.shape)
         node = circuit.add(Function(held, Formula(term), name, shape=lane.shape))
-    term.ids = circuit.ids(node, lane)
+    term.ids, term.node = circuit.ids(node, lane), node
     return term
+
+
+def _with_one_root(terms: list[Expression]) -> list[Expression]:
+    """A model may take the same slice twice, to test it and to use it."""
+    root = next((term.root for term in terms if term.label == "IsNaN"), None)
+    if root is None:
+        return terms
+    return [root if not t.parent and np.array_equal(t.ids, root.ids) else t for t in terms]
 
 
 def _per_row(lane: Lane, constant: NDArray[Any] | float) -> Floats:
@@ -176,10 +213,12 @@ def _rewrite(name: str, operands: Sequence[Operand], separate: bool) -> Value | 
         case "Where", [np.ndarray() as mask, a, b]:
             a, b = (x if isinstance(x, Tensor) else np.asarray(x) for x in (a, b))
             return move(lambda yes, no: [np.where(mask, yes, no)], a, b)[0]
+        case "Where", [condition, np.ndarray() as a, b] if separate:
+            return add(a, multiply(subtract(1.0, condition), subtract(b, a)))
         case "Where", [condition, a, b] if separate:
             return add(b, multiply(condition, subtract(a, b)))
         case "Div", [a, b] if separate:
-            return multiply(a, apply("Reciprocal", b))
+            return multiply(apply("Reciprocal", b), a)
         case "Max" | "Min", [Tensor() as a, Tensor() as b] if separate:
             return (maximum if name == "Max" else minimum)(encrypted(stack([a, b], -1)))
         case "Clip", [x, low, high] if separate:
@@ -222,7 +261,7 @@ def _arithmetic(
             scaled(lane.elements[1], -1 if name == "Sub" else 1),
         )
         kind = Multiply if name == "Mul" else Add
-        return circuit.add(kind(left, right, shape=shape, origin=circuit.origin))
+        return circuit.add(kind(left, right, shape=shape))
 
     (elements,) = lane.elements
     (constant,) = (x for x in flat if not isinstance(x, Expression))

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hecompile.frontend.builder.algebra import on_client, weighted_sum
-from hecompile.frontend.builder.elements import elements_of, ids_of, rows_of
+from hecompile.frontend.builder.algebra import on_client, product, weighted_sum
+from hecompile.frontend.builder.masks import HIDDEN, Unmasked, unmasked
 from hecompile.frontend.builder.pointwise import add, apply, detached, multiply, subtract
 from hecompile.frontend.builder.tensor import (
     Tensor,
@@ -26,34 +26,71 @@ from hecompile.frontend.builder.tensor import (
 )
 
 _Flags = NDArray[np.bool_]
-_HIDDEN = -1e4
-"""An attention mask puts the scores that it hides at least this far below the others."""
 
 
 def softmax(x: Tensor, axes: Sequence[int] = (-1,), logarithm: bool = False) -> Tensor:
-    result = on_client("LogSoftmax" if logarithm else "Softmax", to_blocks(x, axes), x.dtype)
+    parts, name = unmasked(x), "LogSoftmax" if logarithm else "Softmax"
+    result = on_client(name, to_blocks(parts.on_client(x), axes), x.dtype)
     if x.term:
-        scores, constants = _without_constants(x)
-        offsets = to_blocks(constants, axes)
+        offsets = to_blocks(parts.offsets, axes)
         with np.errstate(invalid="ignore"):
             offsets = offsets - offsets.max(axis=-1, keepdims=True)
-        kept = offsets > _HIDDEN
-        blocks = encrypted(add(to_blocks(scores, axes), np.where(kept, offsets, 0)))
-        log_sum, shares = _tournament(blocks, kept)
+        kept = offsets > HIDDEN
+        blocks = encrypted(add(to_blocks(parts.scores, axes), np.where(kept, offsets, 0)))
+        log_sum: Value
+        if parts.hidden is None:
+            log_sum, shares = _tournament(blocks, kept)
+        else:
+            hidden = to_blocks(parts.hidden, axes)
+            log_sum, shares = _under_mask(blocks, kept, hidden, parts)
+            blocks = encrypted(add(blocks, multiply(hidden, parts.weight)))
         if logarithm:
             shares = add(subtract(blocks, log_sum[..., None]), np.where(kept, 0, offsets))
         result = replace(result, term=encrypted(shares).term)
     return from_blocks(result, x.shape, axes)
 
 
-def _without_constants(x: Tensor) -> tuple[Tensor, NDArray[Any]]:
-    """Scores, and the mask that was added to them or put in their place."""
-    term, scores, offsets = x.notes.get("offset", (None, x, 0.0))
-    if term is not x.term or scores.shape != x.shape or np.min(offsets) > _HIDDEN:
-        scores, offsets = x, 0.0
-    constants = x.circuit.elements.split(elements_of(scores.ids))[1].reshape(x.shape)
-    ids = np.where(constants == 0, scores.ids, ids_of(np.zeros((), np.int64), rows_of(scores.ids)))
-    return Tensor.of(x.circuit, ids, x.dtype), offsets + constants
+def _under_mask(x: Tensor, allowed: _Flags, hidden: Tensor, mask: Unmasked) -> tuple[Value, Value]:
+    """`_tournament`, where a constant mask allows some scores and an encrypted one hides some."""
+    kept = multiply(subtract(1.0, hidden), allowed * 1.0)
+    none_kept = detached(product(subtract(1.0, kept))[..., None])
+    if not mask.absorbs:
+        # Scores that are all lowered alike keep their shares.
+        return _masked_tournament(x, add(kept, multiply(none_kept, allowed * 1.0)))
+    log_sum, shares = _masked_tournament(x, kept)
+    # With nothing kept, the tournament gives all to the last. The model shares it out evenly, or
+    # under minus infinity gives NaN, which attention replaces by zero.
+    even = allowed / np.maximum(allowed.sum(axis=-1, keepdims=True), 1) * np.isfinite(mask.weight)
+    last = np.arange(x.shape[-1]) == x.shape[-1] - 1
+    return log_sum, add(shares, multiply(none_kept, even - last))
+
+
+def _masked_tournament(x: Value, kept: Value) -> tuple[Value, Value]:
+    """The tournament, in which a group that keeps no score loses outright."""
+    shares: Value = np.ones(x.shape)
+    position = np.arange(x.shape[-1])
+    while (count := x.shape[-1]) > 1:
+        first, second = slice(0, count - 1, 2), slice(1, count, 2)
+        lead = weighted_sum(encrypted(_pairs(x)), np.array([1.0, -1.0]))
+        both = detached(multiply(kept[..., first], kept[..., second]))
+        only_first = subtract(kept[..., first], both)
+        won = add(only_first, multiply(both, apply("Sigmoid", lead)))
+        gain = add(multiply(only_first, lead), multiply(both, apply("Softplus", lead)))
+
+        plays = position < count - count % 2
+        own = won[..., np.minimum(position // 2, count // 2 - 1)]
+        slope, base = plays * (1.0 - 2 * (position % 2)), np.where(plays, position % 2, 1.0)
+        shares = multiply(shares, detached(add(multiply(own, slope), base)))
+        bye = slice(count - count % 2, None)
+        x = concatenate([add(x[..., second], gain), x[..., bye]], -1)
+        kept = concatenate([add(only_first, kept[..., second]), kept[..., bye]], -1)
+        position //= 2
+    return x[..., 0], shares
+
+
+def _pairs(x: Value) -> Value:
+    """`[..., pairs, 2]`, without an odd last element."""
+    return x[..., np.arange(x.shape[-1] // 2 * 2).reshape(-1, 2)]
 
 
 def log_sum_exp(blocks: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hecompile.common.arrays import Floats, Indices
-from hecompile.frontend.builder.elements import Elements, Lane
+from hecompile.frontend.builder.elements import Elements, Lane, elements_of
 from hecompile.frontend.builder.limits import Unsupported
 from hecompile.runtime.interface.functions import BLOCK_FUNCTIONS
 from hecompile.runtime.interface.tail import Apply, Blockwise, Lookup, Select, TailStep
@@ -31,13 +31,20 @@ def is_public(constant: NDArray[Any] | float) -> bool:
 
 
 class TailBuilder:
+    """The client's steps so far. Like the graph's nodes, they are built from ids of elements."""
+
     def __init__(self, batch: int) -> None:
-        self.layer = ""
         self.steps: dict[str, TailStep] = {}
         self.layers: dict[str, str] = {}
+        """The layer of the model that each step stands for."""
         self.elements = Elements()
         self.texts: dict[str, int] = {}
         self._batch = batch
+        self._unattributed: list[str] = []
+
+    def attribute_to(self, layer: str) -> None:
+        self.layers.update(dict.fromkeys(self._unattributed, layer))
+        self._unattributed.clear()
 
     def reveal(self, node: str, lane: Lane) -> Indices:
         """The ids of a circuit node once it is decrypted."""
@@ -87,6 +94,12 @@ class TailBuilder:
             Lookup(self._name(), (source,), keys[order], labels[order], default), lane, ()
         )
 
+    def holds_ranking(self, ids: Indices) -> bool:
+        """Whether some of these are positions in a sorted list, as TopK gives."""
+        steps = (self.steps.get(part.name) for part in self.elements.split(elements_of(ids))[0])
+        orders = ("Ascending", "Descending")
+        return any(isinstance(step, Blockwise) and step.function in orders for step in steps)
+
     def needed_by(self, names: Iterable[str]) -> tuple[list[TailStep], list[str]]:
         """The steps that lead to these values, and the circuit nodes that they start from."""
         needed = dict.fromkeys(names)
@@ -101,6 +114,6 @@ class TailBuilder:
 
     def _add(self, step: TailStep, lane: Lane, block: tuple[int, ...]) -> Indices:
         self.steps[step.name] = step
-        self.layers[step.name] = self.layer
+        self._unattributed.append(step.name)
         self.elements.add(step.name, lane.count * int(np.prod(block)))
         return lane.spread(self.elements.start[step.name], block)

@@ -1,7 +1,7 @@
 """A tensor of the model that depends on its inputs, and the moving of its elements."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,12 +12,21 @@ from hecompile.frontend.builder.elements import Elements, adopt_constants, eleme
 from hecompile.frontend.builder.formula import Expression
 from hecompile.frontend.builder.graph_builder import GraphBuilder
 from hecompile.frontend.builder.limits import Unsupported, check_size
+from hecompile.frontend.builder.provenance import (
+    Dequantized,
+    Masked,
+    Provenance,
+    Reduced,
+)
 from hecompile.frontend.builder.tail import is_public
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """It has up to two forms, and whichever the model's outputs do not need is dropped."""
+    """A tensor has a form for the server, one for the client, or both.
+
+    Whichever form the model's outputs do not need is dropped at the end.
+    """
 
     circuit: GraphBuilder
     dtype: np.dtype[Any]
@@ -27,8 +36,9 @@ class Tensor:
     """Its ids in the tail, if the client could compute it after decrypting."""
     scores: bool = False
     """Whether it holds class scores or labels, which the client may also sum and combine."""
-    notes: dict[str, Any] = field(default_factory=dict)
-    """What one lowering tells the next about this very value."""
+    whole: bool = False
+    """Whether it holds only whole numbers, though its type may be a float."""
+    provenance: Provenance | None = None
 
     @classmethod
     def of(cls, circuit: GraphBuilder, ids: Indices, dtype: DTypeLike) -> "Tensor":
@@ -38,7 +48,8 @@ class Tensor:
     def ids(self) -> Indices:
         if self.term is None:
             raise Unsupported(
-                "reads a label or an index, which only the client can compute, after decrypting"
+                "reads what only the client can compute, after decrypting: a label, a Hardmax, or "
+                "the top of a long ranking such as that of nearest neighbours"
             )
         return self.term.ids
 
@@ -70,7 +81,10 @@ class Tensor:
     def view(self, rearrange: Callable[[Indices], Indices]) -> "Tensor":
         term = None if self.term is None else Expression(np.asarray(rearrange(self.ids)))
         clear = None if self.clear is None else np.asarray(rearrange(self.clear))
-        return replace(self, term=term, clear=clear)
+        if isinstance(self.provenance, Masked):
+            (provenance,) = _moved_masks(lambda ids: [rearrange(ids)], [self])
+            return replace(self, term=term, clear=clear, provenance=provenance)
+        return replace(self, term=term, clear=clear, provenance=_after_moving([self]))
 
     def revealed(self) -> Indices:
         """Its ids in the tail, were it decrypted."""
@@ -91,6 +105,43 @@ def encrypted(value: Value) -> Tensor:
     return value
 
 
+def is_whole(x: Value | float) -> bool:
+    if isinstance(x, Tensor):
+        return x.whole or x.dtype.kind in "biu"
+    x = np.asarray(x)
+    return x.dtype.kind in "biu" or (x.dtype.kind == "f" and bool((x == np.rint(x)).all()))
+
+
+def mask_of(x: Value) -> Masked:
+    """Any value as scores and masks. An ordinary tensor has no masks."""
+    if not isinstance(x, Tensor):
+        return Masked(np.broadcast_to(0.0, x.shape), x.astype(np.float64))
+    if isinstance(x.provenance, Masked):
+        return x.provenance
+    return Masked(x, np.broadcast_to(0.0, x.shape))
+
+
+def _after_moving(values: Sequence[Value]) -> Provenance | None:
+    """What stays true of a tensor wherever its elements go."""
+    match values:
+        case [Tensor(provenance=Dequantized() | Reduced(kind="LogSumExp") as provenance)]:
+            return provenance
+    return None
+
+
+def _moved_masks(rearrange: Callable[..., Sequence[Any]], values: Sequence[Value]) -> list[Masked]:
+    masks = [mask_of(x) for x in values]
+    zeros = [np.broadcast_to(0.0, x.shape) for x in values]
+    terms = [
+        [replace(term, flags=y) for y in move(rearrange, *zeros[:i], term.flags, *zeros[i + 1 :])]
+        for i, mask in enumerate(masks)
+        for term in mask.terms
+    ]
+    scores = move(rearrange, *(mask.scores for mask in masks))
+    offsets = map(np.asarray, rearrange(*(mask.offsets for mask in masks)))
+    return [Masked(a, b, tuple(c)) for a, b, *c in zip(scores, offsets, *terms, strict=True)]
+
+
 def move(rearrange: Callable[..., Sequence[Any]], *values: Value) -> list[Value]:
     """Apply a function that only copies elements of `values`, or writes zeros, to their ids."""
     tensors = [value for value in values if isinstance(value, Tensor)]
@@ -109,7 +160,9 @@ def move(rearrange: Callable[..., Sequence[Any]], *values: Value) -> list[Value]
         hidden = moved(circuit.elements, lambda x: x.ids)
 
     results: list[Value] = []
-    scores = all(x.scores for x in tensors)
+    scores, whole = all(x.scores for x in tensors), all(map(is_whole, values))
+    is_masked = any(isinstance(x.provenance, Masked) for x in tensors)
+    masks = _moved_masks(rearrange, values) if is_masked else None
     for i, ids in enumerate(hidden or clear or ()):
         check_size(ids.shape)
         if not rows_of(ids).any():
@@ -120,8 +173,10 @@ def move(rearrange: Callable[..., Sequence[Any]], *values: Value) -> list[Value]
                 results.append(constants.reshape(ids.shape).astype(dtype))
                 continue
         term = Expression(ids) if hidden else None
-        notes = tensors[0].notes if len(values) == 1 else {}
-        results.append(Tensor(circuit, dtype, term, clear[i] if clear else None, scores, notes))
+        provenance = masks[i] if masks else _after_moving(values)
+        results.append(
+            Tensor(circuit, dtype, term, clear[i] if clear else None, scores, whole, provenance)
+        )
     return results
 
 

@@ -1,1 +1,5 @@
-"""Reading an ONNX file, walking its nodes, and running it in onnxruntime."""
+"""All that concerns an ONNX model as a whole, rather than one operator.
+
+In order of use: `loading`, `specializing`, `batching`, `walk` (with `ordering`, `control_flow` and
+`definitions`), then `outputs` or `refusals`. `reference` runs the original model, for comparison.
+"""

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from hecompile.errors import ModelError
-from hecompile.frontend.builder.limits import check_size
+from hecompile.frontend.builder.limits import MAX_TENSOR_ELEMENTS
 from hecompile.frontend.onnx.ordering import fed_inputs
 from hecompile.runtime.interface.steps import ModelInput
 
@@ -73,7 +73,7 @@ def readings(graph: onnx.GraphProto, row_shapes: Mapping[str, Shape]) -> Iterato
             rows, dynamic, specs, axes, dtypes, frozenset(single if rows > 1 else ())
         )
         for spec in specs:
-            check_size(batching.shape(spec))
+            _check_size(batching, spec)
         return batching
 
     leading = {name: 0 if sizes[:1] == [1] else None for name, sizes in dims.items()}
@@ -89,6 +89,16 @@ def readings(graph: onnx.GraphProto, row_shapes: Mapping[str, Shape]) -> Iterato
             if not others and isinstance(first, int):
                 yield reading(dict.fromkeys(dims, axis), first)
     yield reading(leading, 1)
+
+
+def _check_size(batching: Batching, spec: ModelInput) -> None:
+    if prod(shape := batching.shape(spec)) > MAX_TENSOR_ELEMENTS:
+        most = MAX_TENSOR_ELEMENTS // (prod(shape) // spec.size)
+        advice = "a smaller model" if spec.size > MAX_TENSOR_ELEMENTS else "it with a batch of 1"
+        raise ModelError(
+            f"input {spec.name!r} has {spec.size:,} values a row, and with its batch axis the "
+            f"limit is {most:,}; export {advice}"
+        )
 
 
 def _dims(value: onnx.ValueInfoProto, row_shapes: Mapping[str, Shape]) -> _Dims:

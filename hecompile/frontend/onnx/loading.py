@@ -10,7 +10,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from hecompile.errors import FileError, ModelError
-from hecompile.frontend.builder.limits import MAX_NODES, TooLarge
+from hecompile.frontend.builder.limits import MAX_NODES
 from hecompile.frontend.onnx.ordering import with_subgraphs
 
 OLDEST_OPSET = 7
@@ -29,17 +29,20 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto) -> onnx.ModelProto:
         )
     graph = model.graph
     # protobuf hands out a name that is not UTF-8 as bytes.
-    legible = all(isinstance(x.name, str) for x in (*graph.input, *graph.output, *graph.node))
+    names = [value.name for value in (*graph.input, *graph.output)]
+    names += [name for node in graph.node for name in (node.name, node.op_type, *node.input)]
+    legible = all(isinstance(name, str) for name in names)
     if not (graph.output and model.opset_import and legible):
         raise _not_onnx(name)
     if any(map(onnx.external_data_helper.uses_external_data, graph.initializer)):
         raise ModelError("the model's weights are in another file; pass the model's path instead")
     if _node_count(model) > MAX_NODES:
-        raise TooLarge(f"{name} has more than {MAX_NODES:,} nodes; export a smaller model")
+        raise ModelError(f"{name} has more than {MAX_NODES:,} nodes; export a smaller model")
     if not model.functions:
         return model
     try:
-        return onnx.inliner.inline_local_functions(model, convert_version=True)
+        # A function of another opset than the model's stays, and the walk expands it.
+        return onnx.inliner.inline_local_functions(model)
     except (RuntimeError, onnx.checker.ValidationError) as error:
         raise ModelError(f"the model's functions are invalid ({error}); export it again") from error
 
@@ -58,8 +61,11 @@ def _not_onnx(name: object) -> ModelError:
 
 def _read(path: Path) -> onnx.ModelProto:
     try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise _not_onnx(path)
+        if (size := path.stat().st_size) > _MAX_FILE_BYTES:
+            raise ModelError(
+                f"{path} has {size:,} bytes, and an ONNX file can have {_MAX_FILE_BYTES:,}; "
+                "export the model with its weights as external data"
+            )
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
         raise FileError(

@@ -62,7 +62,7 @@ def _names_read(graph: onnx.GraphProto) -> set[str]:
 
 def _output(graph: onnx.GraphProto, name: str) -> onnx.ValueInfoProto:
     """A value inside the model may be an output too, such as the scores before a random draw."""
-    declared = {value.name: value for value in graph.output}
+    declared: dict[str, onnx.ValueInfoProto] = {value.name: value for value in graph.output}
     if name in declared:
         return declared[name]
     if name and any(name in node.output for node in graph.node):

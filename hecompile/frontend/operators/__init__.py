@@ -1,10 +1,16 @@
-"""One lowering for each family of ONNX operators. Importing a module registers its operators."""
+"""How each ONNX operator is lowered to the builder's primitives, in a module for each family.
+
+A new operator goes in the module of its family, under `@operator` from `registry`. A new module is
+imported here, which registers it. `table` prints the list for docs/models.md.
+"""
 
 from hecompile.frontend.operators import (
+    casts,
     convolution,
     documents,
     elementwise,
     lookups,
+    missing_values,
     ml,
     movement,
     normalization,
@@ -18,10 +24,12 @@ from hecompile.frontend.operators import (
 from hecompile.frontend.trees import operators as trees
 
 __all__ = [
+    "casts",
     "convolution",
     "documents",
     "elementwise",
     "lookups",
+    "missing_values",
     "ml",
     "movement",
     "normalization",

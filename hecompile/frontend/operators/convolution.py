@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from hecompile.frontend.builder.elements import along
 from hecompile.frontend.builder.limits import MAX_GRAPH_ELEMENTS, Unsupported, check_size
 from hecompile.frontend.builder.pointwise import apply, maximum
+from hecompile.frontend.builder.provenance import Dequantized
 from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, move
 from hecompile.frontend.operators.movement import cropped
 from hecompile.frontend.operators.registry import Call, numbers, operator
@@ -208,4 +209,5 @@ def max_pool(call: Call) -> Value:
     check_size((*x.shape[:2], taps.size))
     taps = np.where(taps < 0, taps.max(axis=1, keepdims=True), taps)
     taps = taps.reshape(*summing.output_shape[1:], prod(summing.weight.shape))
-    return replace(maximum(x.reshape([*x.shape[:2], -1])[..., taps]), notes=x.notes)
+    grid = x.provenance if isinstance(x.provenance, Dequantized) else None
+    return replace(maximum(x.reshape([*x.shape[:2], -1])[..., taps]), provenance=grid)

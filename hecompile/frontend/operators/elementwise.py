@@ -1,20 +1,31 @@
 """Arithmetic, activations, comparisons and casts."""
 
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
-import onnx
+from numpy.typing import NDArray
 
 from hecompile.common.arrays import Floats
+from hecompile.frontend.builder.algebra import reduce as reduce_blocks
 from hecompile.frontend.builder.head import is_input, one_hot
 from hecompile.frontend.builder.limits import Unsupported
-from hecompile.frontend.builder.pointwise import add, apply, maximum, minimum, multiply, subtract
+from hecompile.frontend.builder.masks import tracked
+from hecompile.frontend.builder.pointwise import (
+    add,
+    apply,
+    compare,
+    maximum,
+    minimum,
+    multiply,
+    subtract,
+)
+from hecompile.frontend.builder.provenance import Reduced
 from hecompile.frontend.builder.tail import is_public
-from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, stack
+from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, is_whole, stack, to_blocks
+from hecompile.frontend.operators.casts import overflowed
+from hecompile.frontend.operators.missing_values import is_nan
 from hecompile.frontend.operators.ml import as_scores
 from hecompile.frontend.operators.registry import ML, Call, operator
 from hecompile.runtime.interface.functions import FUNCTIONS
@@ -77,27 +88,53 @@ def unary(call: Call) -> Value:
 def arithmetic(call: Call) -> Value:
     if call.get("axis") is not None:
         raise Unsupported("broadcasts as opsets before 7 did")
-    a, b = call.inputs
-    if isinstance(b, Tensor) and b.notes.get("log sum of") is a:
-        a = as_scores(call.tensor())  # A softmax, spelled out.
-    result = apply(call.node.op_type, a, b).astype(a.dtype)
-    x, other = call.inputs if isinstance(call.inputs[0], Tensor) else call.inputs[::-1]
-    if call.node.op_type == "Add" and isinstance(result, Tensor) and isinstance(other, np.ndarray):
-        # It may be an attention mask, which softmax takes off again.
-        return replace(result, notes={"offset": (result.term, x, other)})
-    return result
+    name, (a, b) = call.node.op_type, call.inputs
+    if name == "Sub":
+        a, b = _as_start_of_softmax(a, b)
+    if name == "Mul" and a.dtype.kind in "iu" and any(_is_zero(x) for x in (a, b)):
+        return np.zeros(np.broadcast_shapes(a.shape, b.shape), a.dtype)
+    return tracked(name, [a, b], overflowed(apply(name, a, b).astype(a.dtype)))
+
+
+def _is_zero(x: Value) -> bool:
+    return isinstance(x, np.ndarray) and not x.any()
+
+
+def _as_start_of_softmax(a: Value, b: Value) -> tuple[Value, Value]:
+    """Scores less their maximum or their log-sum-exp, in a form that the client can compute."""
+    if not isinstance(b, Tensor) or not isinstance(reduced := b.provenance, Reduced):
+        return a, b
+    if reduced.source is not a:
+        return a, b
+    scores = as_scores(a)
+    if reduced.kind == "LogSumExp":
+        return scores, b
+    largest = reduce_blocks("Max", to_blocks(scores, reduced.axes))
+    return scores, largest.reshape(b.shape)
 
 
 @operator("Div", "Exact arithmetic; a reciprocal if the divisor is encrypted", folds=False)
 def divide(call: Call) -> Value:
     a, b = call.inputs
-    quotient = apply("Div", a, b)
-    return (apply("Trunc", quotient) if a.dtype.kind in "iu" else quotient).astype(a.dtype)
+    if a.dtype.kind not in "iu":
+        return tracked("Div", [a, b], apply("Div", a, b).astype(a.dtype))
+    if not isinstance(b, Tensor):
+        return apply("Quotient", a, b).astype(a.dtype)
+    # A product with a reciprocal can fall just short of a whole number.
+    return apply("Trunc", multiply(apply("Div", a, b), 1 + 2.0**-40)).astype(a.dtype)
 
 
 @operator("Pow", "Exact arithmetic for whole exponents from 0 to 64; else a function")
 def power(call: Call) -> Value:
-    return apply("Pow", *call.inputs).astype(call.inputs[0].dtype)
+    x, exponent = call.inputs
+    result = apply("Pow", x, exponent)
+    if x.dtype.kind in "iu" and not (isinstance(exponent, np.ndarray) and _is_natural(exponent)):
+        result = apply("Trunc", result)
+    return result.astype(x.dtype)
+
+
+def _is_natural(x: NDArray[Any]) -> bool:
+    return is_whole(x) and bool((x >= 0).all())
 
 
 @operator("Neg", _EXACT)
@@ -107,7 +144,7 @@ def negate(call: Call) -> Value:
 
 @operator("Mean Sum", _EXACT)
 def total(call: Call) -> Value:
-    result: Value = reduce(add, call.inputs)
+    result: Value = reduce(lambda a, b: tracked("Add", [a, b], add(a, b)), call.inputs)
     return multiply(result, 1 / len(call.inputs)) if call.node.op_type == "Mean" else result
 
 
@@ -119,7 +156,7 @@ def extreme(call: Call) -> Value:
         tensors = [(maximum if name == "Max" else minimum)(encrypted(stack(tensors, -1)))]
     constants = [x for x in call.inputs if not isinstance(x, Tensor)]
     result: Value = reduce(lambda a, b: apply(name, a, b), [*tensors, *constants])
-    return result
+    return tracked(name, call.inputs, result)
 
 
 @operator("Clip", FUNCTION)
@@ -143,15 +180,17 @@ def remainder(call: Call) -> Value:
 
 
 @operator("Greater GreaterOrEqual Less LessOrEqual", "A step function")
-def compare(call: Call) -> Value:
+def order(call: Call) -> Value:
     name = call.node.op_type
     operands = call.inputs[::-1] if name.startswith("Less") else call.inputs
-    return apply(name.replace("Less", "Greater"), *operands).astype(bool)
+    return compare(name.replace("Less", "Greater"), *operands)
 
 
 @operator("Equal", "A step function; exact on an integer input")
 def equal(call: Call) -> Value:
     x, other = call.inputs if isinstance(call.inputs[0], Tensor) else call.inputs[::-1]
+    if x is other:
+        return subtract(1.0, is_nan(x)).astype(bool)
     if isinstance(other, np.ndarray) and other.dtype.kind in "OU":
         other = call.circuit.tail.codes(other)
     elif (
@@ -159,12 +198,13 @@ def equal(call: Call) -> Value:
     ):
         flags = one_hot(x, other.ravel()[:1], strict=False)[..., 0]
         return multiply(flags, np.ones(other.shape)).astype(bool)
-    return apply("Equal", x, other).astype(bool)
+    return compare("Equal", x, other)
 
 
 @operator("Binarizer", "A step function", ML)
 def binarize(call: Call) -> Value:
-    return apply("Greater", call.inputs[0], np.array(call.get("threshold"), np.float32))
+    x = call.inputs[0]
+    return compare("Greater", x, np.array(call.get("threshold"), np.float32)).astype(x.dtype)
 
 
 @operator("And Or Xor", _EXACT)
@@ -179,30 +219,7 @@ def invert(call: Call) -> Value:
 
 @operator("Where", _EXACT)
 def where(call: Call) -> Value:
-    return apply("Where", *call.inputs).astype(call.inputs[1].dtype)
-
-
-@operator("IsInf IsNaN", "A constant, since encrypted values are finite")
-def not_finite(call: Call) -> Value:
-    return np.zeros(call.inputs[0].shape, bool)
-
-
-@operator("Cast CastLike", "Nothing; a step function from floats to integers", folds=False)
-def cast(call: Call) -> Value:
-    x: Value = call.inputs[0]
-    if call.node.op_type == "Cast":
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(call.get("to"))
-    else:
-        dtype = call.inputs[1].dtype
-    if dtype == x.dtype or not isinstance(x, Tensor):
-        with np.errstate(all="ignore"):
-            return x.astype(dtype)
-    if x.dtype.kind == "O" or not re.fullmatch(
-        r"bool|u?int(8|16|32|64)|b?float(16|32|64)", dtype.name
-    ):
-        raise Unsupported(f"cannot turn {x.dtype} into {dtype}")
-    if dtype.kind == "b":
-        return subtract(1.0, apply("Equal", x, 0.0)).astype(dtype)
-    if dtype.kind in "iu" and x.dtype.kind not in "biu":
-        return apply("Trunc", x).astype(dtype)
-    return x.astype(dtype)
+    condition, yes, no = call.inputs
+    if yes is no and np.broadcast_shapes(condition.shape, yes.shape) == yes.shape:
+        return call.tensor(1)
+    return tracked("Where", call.inputs, apply("Where", *call.inputs).astype(yes.dtype))

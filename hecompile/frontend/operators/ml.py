@@ -1,18 +1,26 @@
 """Linear models and preprocessing of ai.onnx.ml, and the ending that its classifiers share."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hecompile.frontend.builder.algebra import dense, look_up, on_client
-from hecompile.frontend.builder.head import missing, one_hot
+from hecompile.frontend.builder.algebra import dense, look_up
 from hecompile.frontend.builder.limits import Unsupported
-from hecompile.frontend.builder.pointwise import add, apply, multiply, subtract
+from hecompile.frontend.builder.pointwise import apply, multiply, subtract
+from hecompile.frontend.builder.ranking import best_position
 from hecompile.frontend.builder.softmax import softmax
 from hecompile.frontend.builder.tensor import Tensor, Value, concatenate, encrypted
 from hecompile.frontend.operators.registry import ML, Call, numbers, operator
+
+
+@dataclass(frozen=True)
+class ScoreMap:
+    """ONNX's map from class to score, for each row. Only an output of the model can be one."""
+
+    scores: Tensor
+    classes: tuple[str, ...]
 
 
 def features(call: Call) -> Tensor:
@@ -46,7 +54,7 @@ def label_at(position: Value, labels: NDArray[Any]) -> Tensor:
 
 
 def best_label(scores: Value, labels: NDArray[Any]) -> Tensor:
-    return label_at(on_client("ArgMax", encrypted(scores)), labels)
+    return label_at(best_position(encrypted(scores)), labels)
 
 
 def _affine(call: Call, outputs: int) -> Value:
@@ -79,20 +87,7 @@ def linear_classifier(call: Call) -> list[Value]:
 @operator("Scaler", "A scale and a bias", ML)
 def scaler(call: Call) -> Value:
     offset, scale = numbers(call.get("offset", 0.0)), numbers(call.get("scale", 1.0))
-    return add(multiply(call.inputs[0], scale), -offset * scale).astype(np.float32)
-
-
-@operator("Imputer", "Flags that the client computes from an input, and a dense layer", ML)
-def imputer(call: Call) -> Value:
-    x = call.tensor()
-    if fillers := call.get("imputed_value_floats"):
-        marker = call.get("replaced_value_float")
-    else:
-        fillers, marker = call.get("imputed_value_int64s"), call.get("replaced_value_int64")
-    if np.isnan(marker):
-        return add(x, multiply(missing(x), numbers(fillers)))
-    flags = one_hot(x, np.array([marker]), strict=False)[..., 0]
-    return add(x, multiply(flags, numbers(fillers) - marker))
+    return multiply(subtract(call.inputs[0], offset), scale).astype(np.float32)
 
 
 @operator("FeatureVectorizer", "Data movement", ML)
@@ -105,5 +100,5 @@ def feature_vectorizer(call: Call) -> Value:
 
 
 @operator("ZipMap", "An array of scores, with a column for each class", ML)
-def zip_map(call: Call) -> Value:
-    return replace(features(call), notes={"columns": tuple(map(str, class_labels(call)))})
+def zip_map(call: Call) -> list[ScoreMap]:
+    return [ScoreMap(features(call), tuple(map(str, class_labels(call))))]

@@ -6,8 +6,19 @@ from typing import Any
 import numpy as np
 
 from hecompile.common.arrays import Indices
+from hecompile.frontend.builder.algebra import weighted_sum
 from hecompile.frontend.builder.limits import Unsupported, check_size
-from hecompile.frontend.builder.tensor import Tensor, Value, concatenate, move, stack
+from hecompile.frontend.builder.pointwise import apply, multiply
+from hecompile.frontend.builder.tables import flags
+from hecompile.frontend.builder.tensor import (
+    Tensor,
+    Value,
+    concatenate,
+    encrypted,
+    move,
+    stack,
+    to_blocks,
+)
 from hecompile.frontend.operators.registry import Call, operator
 
 MOVED = "Data movement"
@@ -26,12 +37,29 @@ def run_on_ids(call: Call, data: Sequence[int]) -> list[Value]:
 
 
 @operator(
-    "Compress DepthToSpace Expand GatherElements GatherND Reshape ReverseSequence Slice "
+    "Compress DepthToSpace Expand GatherND Reshape ReverseSequence Slice "
     "SpaceToDepth Split Squeeze Tile Transpose Trilu",
     MOVED,
 )
 def rearranged(call: Call) -> list[Value]:
     return run_on_ids(call, [0])
+
+
+@operator("GatherElements", f"{MOVED}; comparisons and products if the indices are computed")
+def gather_elements(call: Call) -> list[Value]:
+    data, indices = call.inputs
+    if not isinstance(indices, Tensor):
+        return run_on_ids(call, [0])
+    axis = call.get("axis") % data.ndim
+    count = data.shape[axis]
+    # Each index chooses among the elements of its line along the axis.
+    lines = data[tuple(slice(None if a == axis else n) for a, n in enumerate(indices.shape))]
+    options = to_blocks(lines, [axis]).reshape(
+        [*lines.shape[:axis], 1, *lines.shape[axis + 1 :], count]
+    )
+    wrapped = apply("Wrap", indices, 0.0, float(count)) if not indices.scores else indices
+    chosen = multiply(flags(encrypted(wrapped).astype(np.int64), np.arange(count)), options)
+    return [weighted_sum(encrypted(chosen), 1.0).astype(data.dtype)]
 
 
 @operator("Flatten", MOVED)
@@ -109,6 +137,23 @@ def size(call: Call) -> Value:
 @operator("SequenceConstruct", MOVED)
 def sequence_construct(call: Call) -> list[Any]:
     return [list(call.inputs)]
+
+
+@operator("SequenceEmpty", MOVED, folds=False)
+def sequence_empty(call: Call) -> list[Any]:
+    return [[]]
+
+
+@operator("SequenceInsert", MOVED, folds=False)
+def sequence_insert(call: Call) -> list[Any]:
+    items, item = call.inputs[:2]
+    at = call.constant(2, np.array(len(items))).item()
+    return [[*items[:at], item, *items[at:]]]
+
+
+@operator("SequenceLength", "A constant", folds=False)
+def sequence_length(call: Call) -> Value:
+    return np.array(len(call.inputs[0]), np.int64)
 
 
 @operator("SequenceAt", MOVED)

@@ -13,8 +13,6 @@ from hecompile.frontend.operators.reductions import REDUCTIONS
 from hecompile.frontend.operators.registry import ML, Call, numbers, operator
 
 _OWN = "Products and one inverse root"
-_TINY = 1e-30
-"""Keeps a row of zeros at zero."""
 
 
 @operator("BatchNormalization", "A scale and a bias")
@@ -71,8 +69,7 @@ def group_normalization(call: Call) -> Value:
 def _divided_by_norm(x: Tensor, axis: int, norm: str) -> Value:
     blocks = to_blocks(x, [axis])
     size = REDUCTIONS[norm](blocks)
-    size = size if norm == "Max" else apply("Max", size, _TINY)
-    inverse = apply("Reciprocal", size)
+    inverse = apply("Reciprocal", apply("OneIfZero", size))  # Such a row stays as it is.
     return from_blocks(encrypted(multiply(blocks, inverse[..., None])), x.shape, [axis])
 
 

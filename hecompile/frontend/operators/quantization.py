@@ -11,6 +11,7 @@ from hecompile.frontend.builder.algebra import matmul
 from hecompile.frontend.builder.elements import along
 from hecompile.frontend.builder.limits import Unsupported
 from hecompile.frontend.builder.pointwise import add, apply, detached, multiply, subtract
+from hecompile.frontend.builder.provenance import Dequantized, QuantizedScores
 from hecompile.frontend.builder.tensor import Tensor, Value, encrypted
 from hecompile.frontend.operators.convolution import conv_of
 from hecompile.frontend.operators.registry import Call, numbers, operator
@@ -36,10 +37,14 @@ def _limits(dtype: np.dtype[Any]) -> tuple[float, float]:
     return (0.0, count - 1) if unsigned else (-count / 2, count / 2 - 1)
 
 
+def _grid(scale: NDArray[Any], zero: NDArray[Any], dtype: np.dtype[Any]) -> Dequantized:
+    return Dequantized(scale.tobytes(), zero.tobytes(), dtype)
+
+
 def _quantized(x: Value, scale: NDArray[Any], zero: NDArray[Any], dtype: np.dtype[Any]) -> Value:
     low, high = _limits(dtype)
     steps = apply("Div", x, scale)
-    if isinstance(x, Tensor) and x.notes.get("grid") == (scale.tobytes(), zero.tobytes(), dtype):
+    if isinstance(x, Tensor) and x.provenance == _grid(scale, zero, dtype):
         return add(steps, zero).astype(dtype)
     rounded = add(apply("Round", steps), zero)
     return apply("Clip", rounded, low, high).astype(dtype)
@@ -54,7 +59,7 @@ def quantize(call: Call) -> Value:
     zero = call.constant(2, np.zeros((), declared))
     y = _quantized(x, _spread(call, call.constant(1), x), _spread(call, zero, x), zero.dtype)
     y = encrypted(y)
-    return replace(y, notes={"unrounded": (y.term, x)}) if x.scores else y
+    return replace(y, provenance=QuantizedScores(x)) if x.scores else y
 
 
 @operator("DequantizeLinear", "A scale and a bias", folds=False)
@@ -66,11 +71,10 @@ def dequantize(call: Call) -> Value:
     y = multiply(subtract(x, zero), scale).astype(dtype)
     if not isinstance(y, Tensor):
         return y
-    term, scores = x.notes.get("unrounded", (None, None))
-    if term is x.term and _holds_probabilities(x.dtype, scale, zero):
+    if isinstance(x.provenance, QuantizedScores) and _holds_probabilities(x.dtype, scale, zero):
         # The scale must stay on the server, so the client leaves final probabilities unrounded.
-        y = replace(y, clear=scores.clear, scores=True)
-    return replace(y, notes={"grid": (scale.tobytes(), zero.tobytes(), x.dtype)})
+        y = replace(y, clear=x.provenance.scores.clear, scores=True)
+    return replace(y, provenance=_grid(scale, zero, x.dtype))
 
 
 def _holds_probabilities(dtype: np.dtype[Any], scale: NDArray[Any], zero: NDArray[Any]) -> bool:

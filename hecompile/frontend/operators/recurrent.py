@@ -147,7 +147,8 @@ def recurrent(call: Call) -> list[Any]:
         state = [zeros if s is None else s[:, d] if batch_first else s[d] for s in starts]
         outputs: list[Value] = [zeros] * x.shape[0]
         backward = d == 1 or call.get("direction") == "reverse"
-        for t in range(length)[:: -1 if backward else 1]:
+        for done in call.circuit.unrolled(length):
+            t = length - 1 - done if backward else done
             state = [detached(value) for value in step(cell, x[t], state)]
             outputs[t] = state[0]
         sequences.append(stack(outputs, 0))

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from hecompile.frontend.builder.algebra import dense, on_client, reduce, weighted_sum
+from hecompile.frontend.builder.algebra import dense, on_client, product, reduce
 from hecompile.frontend.builder.limits import check_size
-from hecompile.frontend.builder.pointwise import apply, multiply, subtract
+from hecompile.frontend.builder.masks import unmasked
+from hecompile.frontend.builder.pointwise import apply, multiply
+from hecompile.frontend.builder.provenance import Reduced
+from hecompile.frontend.builder.ranking import MOST_RIVALS, best_position, top
 from hecompile.frontend.builder.softmax import log_sum_exp, softmax
 from hecompile.frontend.builder.tensor import (
     Tensor,
     Value,
-    concatenate,
     encrypted,
     from_blocks,
     to_blocks,
@@ -20,19 +22,12 @@ from hecompile.frontend.builder.tensor import (
 from hecompile.frontend.operators.registry import Call, operator
 from hecompile.runtime.interface.functions import BLOCK_FUNCTIONS
 
-_MOST_RIVALS = 32  # every pair is compared
+_RANKED = f"The client's at the end; else comparisons, of up to {MOST_RIVALS} scores"
 _CLIENT = "Computed by the client, at the end of a model"
 
 
 def _sum(blocks: Value) -> Tensor:
     return reduce("Sum", encrypted(blocks))
-
-
-def _product(blocks: Value) -> Value:
-    while (half := blocks.shape[-1] // 2) > 0:
-        pairs = multiply(blocks[..., :half], blocks[..., half : 2 * half])
-        blocks = concatenate([pairs, blocks[..., 2 * half :]], -1)
-    return blocks[..., 0]
 
 
 REDUCTIONS: Mapping[str, Callable[[Tensor], Value]] = {
@@ -43,7 +38,7 @@ REDUCTIONS: Mapping[str, Callable[[Tensor], Value]] = {
     "Max": lambda x: reduce("Max", x),
     "Mean": lambda x: reduce("Mean", x),
     "Min": lambda x: reduce("Min", x),
-    "Prod": _product,
+    "Prod": product,
     "Sum": _sum,
     "SumSquare": lambda x: _sum(multiply(x, x)),
 }
@@ -57,10 +52,18 @@ def reduction(call: Call) -> Value:
     axes = list({int(axis) % x.ndim for axis in np.ravel(call.constant(1, call.get("axes", [])))})
     if not axes and not call.get("noop_with_empty_axes"):
         axes = list(range(x.ndim))
-    result = REDUCTIONS[call.node.op_type.removeprefix("Reduce")](to_blocks(x, axes))
-    if call.node.op_type == "ReduceLogSumExp":
-        result = replace(encrypted(result), notes={"log sum of": x})
-    return _with_axes(call, result, x, axes)
+    kind = call.node.op_type.removeprefix("Reduce")
+    blocks = to_blocks(x, axes)
+    if x.dtype.kind in "iu" and kind == "Mean":
+        result = apply("Quotient", _sum(blocks), float(blocks.shape[-1]))
+    else:
+        result = REDUCTIONS[kind](blocks)
+    if x.dtype.kind in "iu" and kind in ("L2", "LogSum", "LogSumExp"):
+        result = apply("Trunc", result)
+    result = _with_axes(call, result, x, axes)
+    if kind == "LogSumExp" or (kind == "Max" and call.get("keepdims")):
+        return replace(encrypted(result), provenance=Reduced(kind, x, tuple(axes)))
+    return result
 
 
 def _with_axes(call: Call, result: Value, x: Tensor, axes: list[int]) -> Value:
@@ -91,41 +94,21 @@ def normalized_scores(call: Call) -> Value:
     return softmax(x, axes, logarithm=name == "LogSoftmax")
 
 
-def _winner(blocks: Tensor, sign: float, last_wins_ties: bool) -> Tensor:
-    """On the server: the position of the score that beats every other."""
-    count = blocks.shape[-1]
-    first, second = np.triu_indices(count, 1)
-    lead = weighted_sum(blocks[..., np.c_[first, second]], np.array([sign, -sign]))
-    first_wins = apply("Greater" if last_wins_ties else "GreaterOrEqual", lead, 0.0)
-    order, each = np.arange(float(count)), np.eye(count)
-    wins = dense(first_wins, (each[first] - each[second]).T, order)
-    return weighted_sum(encrypted(apply("Greater", wins, count - 1.5)), order)
-
-
-@operator(
-    "ArgMax ArgMin", f"The client's at the end; else comparisons, of up to {_MOST_RIVALS} scores"
-)
+@operator("ArgMax ArgMin", _RANKED)
 def position_of_extreme(call: Call) -> Value:
     x = call.tensor()
-    axes = [call.get("axis") % x.ndim]
-    blocks = to_blocks(x, axes)
-    position: Value = on_client(call.node.op_type, blocks)
-    if call.get("select_last_index"):
-        position = subtract(blocks.shape[-1] - 1.0, on_client(call.node.op_type, blocks[..., ::-1]))
-    if blocks.term is not None and 1 < blocks.shape[-1] <= _MOST_RIVALS:
-        sign = 1.0 if call.node.op_type == "ArgMax" else -1.0
-        winner = _winner(blocks, sign, call.get("select_last_index"))
-        position = replace(encrypted(position), term=winner.term)
+    axes, largest = [call.get("axis") % x.ndim], call.node.op_type == "ArgMax"
+    if (parts := unmasked(x)).hidden is not None:
+        x = parts.on_client(x)
+    position = best_position(to_blocks(x, axes), largest, call.get("select_last_index"))
     return _with_axes(call, position, x, axes)
 
 
-@operator("TopK", _CLIENT)
+@operator("TopK", _RANKED)
 def top_k(call: Call) -> list[Value]:
     x, axes = call.tensor(), [call.get("axis")]
     count = int(np.ravel(call.constant(1, call.get("k")))[0])
-    blocks, largest = to_blocks(x, axes), call.get("largest", 1)
-    values = on_client("Sort", blocks, x.dtype)[..., :: -1 if largest else 1]
-    positions = on_client("Descending" if largest else "Ascending", blocks)
     shape = list(x.shape)
     shape[axes[0]] = count
-    return [from_blocks(y[..., :count], shape, axes) for y in (values, positions)]
+    best = top(to_blocks(x, axes), count, call.get("largest", 1))
+    return [from_blocks(y, shape, axes) for y in best]

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 
 from hecompile.frontend.builder.graph_builder import GraphBuilder
-from hecompile.frontend.builder.limits import Unsupported, check_size
+from hecompile.frontend.builder.limits import NotConstant, check_size
 from hecompile.frontend.builder.tensor import Tensor, Value, encrypted
 
 ML = "ai.onnx.ml"
@@ -64,7 +64,7 @@ class Call:
     def constant(self, index: int, default: Any = None) -> Any:
         if isinstance(value := self.value(index, default), Tensor):
             formal = self.schema.inputs[min(index, len(self.schema.inputs) - 1)].name
-            raise Unsupported(f"needs its input {formal} to be a constant")
+            raise NotConstant(f"needs its input {formal} to be a constant", self.node.input[index])
         return value
 
     def wants(self, output: int) -> bool:

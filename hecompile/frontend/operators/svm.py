@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 
 from hecompile.common.arrays import Floats
-from hecompile.frontend.builder.algebra import dense, on_client, reduce, weighted_sum
+from hecompile.frontend.builder.algebra import dense, on_client, reduce, squared_distances
 from hecompile.frontend.builder.limits import Unsupported
 from hecompile.frontend.builder.pointwise import add, apply, multiply, subtract
 from hecompile.frontend.builder.tensor import Tensor, Value, concatenate, encrypted
@@ -29,10 +29,7 @@ def _decisions(call: Call, coefficients: Floats) -> Value:
         return dense(x, coefficients @ vectors, rho)
     gamma, offset, degree = call.get("kernel_params")
     if kernel == "RBF":
-        # -gamma |x - v|^2 = 2 gamma x.v - gamma |v|^2 - gamma |x|^2
-        near = dense(x, 2 * gamma * vectors, -gamma * np.square(vectors).sum(axis=1))
-        length = weighted_sum(encrypted(multiply(x, x)), -gamma)[..., None]
-        similarity = apply("Exp", add(near, length))
+        similarity = apply("Exp", multiply(squared_distances(x, vectors), -gamma))
     else:
         inner = dense(x, gamma * vectors, offset)
         similarity = apply("Pow", inner, degree) if kernel == "POLY" else apply("Tanh", inner)

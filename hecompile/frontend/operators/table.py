@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from hecompile.frontend.onnx.control_flow import CONTROL_FLOW
 from hecompile.frontend.onnx.definitions import EXPANDED
 from hecompile.frontend.operators.registry import OPERATORS
 
@@ -11,7 +12,8 @@ def operator_table() -> str:
     for (_, name), entry in OPERATORS.items():
         rows[entry.becomes].append(name)
     rows["The operators that define it in ONNX"] += EXPANDED
-    rows["The branch that a constant condition picks"].append("If")
+    for name, (_, becomes) in CONTROL_FLOW.items():
+        rows[becomes].append(name)
     lines = [f"| {', '.join(sorted(rows[becomes]))} | {becomes} |" for becomes in sorted(rows)]
     return "\n".join(["| Operators | What they become |", "|---|---|", *lines])
 

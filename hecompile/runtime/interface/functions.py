@@ -1,4 +1,4 @@
-"""The closed set of elementwise functions that a client may be asked to apply."""
+"""The closed set of functions that a client may be asked to apply after decrypting."""
 
 from collections.abc import Callable, Mapping
 from math import isqrt
@@ -42,9 +42,11 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "Max": np.maximum,
     "Min": np.minimum,
     "Mul": np.multiply,
+    "OneIfZero": lambda x: np.where(x == 0, 1.0, x),
     "Or": np.logical_or,
     "Pow": np.power,
     "Probit": _probit,
+    "Quotient": lambda a, b: np.trunc(np.rint(a) / b),
     "Reciprocal": np.reciprocal,
     "Relu": lambda x: np.maximum(x, 0),
     "Round": np.rint,
@@ -60,8 +62,11 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "Tanh": np.tanh,
     "Trunc": np.trunc,
     "Where": np.where,
+    # Whole numbers, into a type with `count` values. The jump lies halfway between two of them.
+    "Wrap": lambda x, low, count: x - count * np.floor((x - low + 0.5) / count),
     "Xor": np.logical_xor,
 }
+"""Functions of each element, by the names that stored programs use."""
 
 
 def softmax(blocks: Floats) -> Floats:

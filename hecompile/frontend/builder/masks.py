@@ -1,0 +1,184 @@
+"""Attention masks: huge negative numbers that a model adds to scores to hide them from a softmax.
+
+Nothing approximates a function of such a sum, and it drowns the scores in rounding. So a tensor
+keeps its masks apart from its scores, as `Masked`, and the softmax takes them as zeros and ones.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hecompile.frontend.builder.elements import elements_of, ids_of, rows_of
+from hecompile.frontend.builder.pointwise import add, detached, multiply, subtract
+from hecompile.frontend.builder.provenance import Masked, MaskTerm
+from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, mask_of
+from hecompile.ir.graph import Function, Graph, Input, Node
+from hecompile.ir.interpreter import evaluate
+from hecompile.runtime.interface.head import Copy
+
+HIDDEN = -1e4
+"""A mask puts the scores that it hides at least this far below the others."""
+_ABSORBING = -1e9
+"""In float32, a score that is added to this is lost."""
+_LOWEST = -1e300
+"""Stands for minus infinity, which turns a product with zero into NaN."""
+_TRIALS = 16
+
+
+def tracked(operator: str, operands: Sequence[Value], result: Value) -> Value:
+    """The `result` of an elementwise ONNX operator, with the masks in it noted."""
+    if not isinstance(result, Tensor) or result.term is None or result.dtype.kind in "biu":
+        return result
+    mask = None
+    match operator, operands:
+        case "Add" | "Sub", [a, b] if _holds_mask(a) or _holds_mask(b):
+            mask = _sum(mask_of(a), _scaled(mask_of(b), 1.0 if operator == "Add" else -1.0))
+        case ("Mul", [Tensor() as x, np.ndarray() as c] | [np.ndarray() as c, Tensor() as x]):
+            mask = _times(x, c)
+        case "Div", [Tensor() as x, np.ndarray() as c] if _holds_mask(x) and c.all():
+            mask = _times(x, 1 / c.astype(np.float64))
+        case "Max", [Tensor() as x, floor] if _holds_mask(x) and _is_hidden(floor):
+            mask = mask_of(x)
+        case "Where", [Tensor() as condition, yes, no] if _is_hidden(yes):
+            mask = _filled(no, condition, yes)
+        case "Where", [Tensor() as condition, yes, no] if _is_hidden(no):
+            mask = _filled(yes, subtract(1.0, condition), no)
+    if mask is None:
+        return result
+    return replace(result, provenance=_broadcast(mask, result.shape))
+
+
+def _holds_mask(x: Value) -> bool:
+    if isinstance(x, Tensor):
+        return isinstance(x.provenance, Masked)
+    return bool(x.size and x.min() <= HIDDEN)
+
+
+def _is_hidden(x: Value) -> bool:
+    return isinstance(x, np.ndarray) and bool(x.size and x.max() <= HIDDEN)
+
+
+def _times(x: Tensor, factors: NDArray[Any]) -> Masked | None:
+    if not factors.size or not (factors == factors.flat[0]).all():
+        return None
+    factor = float(factors.flat[0])
+    if _holds_mask(x):
+        return _scaled(mask_of(x), factor) if factor else None
+    if abs(factor) < -HIDDEN:
+        return None
+    return Masked(np.zeros(()), np.zeros(()), (MaskTerm(x, factor),))
+
+
+def _scaled(mask: Masked, factor: float) -> Masked:
+    terms = tuple(replace(term, weight=term.weight * factor) for term in mask.terms)
+    scores = mask.scores if factor == 1 else multiply(mask.scores, factor)
+    return Masked(scores, mask.offsets * factor, terms)
+
+
+def _sum(a: Masked, b: Masked) -> Masked:
+    terms = tuple(replace(term, replaces=False) for term in (*a.terms, *b.terms))
+    return Masked(add(a.scores, b.scores), a.offsets + b.offsets, terms)
+
+
+def _filled(kept: Value, flags: Value, filler: Value) -> Masked:
+    assert isinstance(filler, np.ndarray)
+    mask, term = mask_of(kept), MaskTerm(flags.astype(bool), float(filler.max()), replaces=True)
+    return replace(mask, terms=(*mask.terms, term))
+
+
+def _broadcast(mask: Masked, shape: tuple[int, ...]) -> Masked:
+    def spread(x: Value) -> Value:
+        if isinstance(x, np.ndarray):
+            return np.broadcast_to(x, shape)
+        return x if x.shape == shape else x.view(lambda ids: np.broadcast_to(ids, shape))
+
+    terms = tuple(replace(term, flags=spread(term.flags)) for term in mask.terms)
+    return Masked(spread(mask.scores), np.broadcast_to(mask.offsets, shape), terms)
+
+
+@dataclass(frozen=True)
+class Unmasked:
+    """What goes into a softmax, with every huge number taken out."""
+
+    scores: Tensor
+    offsets: NDArray[Any]
+    """The constants that were added to the scores, or put in their place."""
+    hidden: Tensor | None = None
+    """1 where a mask that depends on the model's inputs hides a score, else 0."""
+    weight: float = 0.0
+    """What that mask adds there."""
+    absorbs: bool = False
+    """Whether hidden scores are all equal."""
+
+    def on_client(self, x: Tensor) -> Tensor:
+        """The masked scores `x`, for the client to put together from parts of ordinary size."""
+        if self.hidden is None:
+            return x
+        tail, weight = x.circuit.tail, max(self.weight, _LOWEST)
+        scores = encrypted(add(self.scores, np.maximum(self.offsets, HIDDEN))).revealed()
+        is_hidden = tail.apply("Greater", [self.hidden.revealed(), 0.5])
+        lowered = weight if self.absorbs else tail.apply("Add", [scores, weight])
+        return Tensor(x.circuit, x.dtype, None, tail.apply("Where", [is_hidden, lowered, scores]))
+
+
+def unmasked(x: Tensor) -> Unmasked:
+    mask = mask_of(x)
+    if x.term is None:
+        return Unmasked(x, np.zeros(x.shape))
+    terms = [_as_flags(term) for term in mask.terms]
+    masks = [term for term in terms if term]
+    if len(masks) < len(terms) or not isinstance(mask.scores, Tensor):
+        mask, masks = Masked(x, np.zeros(x.shape)), []
+    ids = encrypted(mask.scores).ids
+    constants = x.circuit.elements.split(elements_of(ids))[1].reshape(x.shape)
+    ids = np.where(constants == 0, ids, ids_of(np.zeros((), np.int64), rows_of(ids)))
+    result = Unmasked(Tensor.of(x.circuit, ids, x.dtype), mask.offsets + constants)
+    if not masks:
+        return result
+    kept = reduce(multiply, (subtract(1.0, detached(term.flags)) for term in masks))
+    return replace(
+        result,
+        hidden=encrypted(subtract(1.0, kept)),
+        weight=max(term.weight for term in masks),
+        absorbs=all(term.replaces or term.weight <= _ABSORBING for term in masks),
+    )
+
+
+def _as_flags(term: MaskTerm) -> MaskTerm | None:
+    """The term with a negative weight and flags of 0 and 1, or None if it is no mask."""
+    if not isinstance(term.flags, Tensor):
+        return None
+    if term.weight > 0:
+        term = replace(term, flags=multiply(term.flags.astype(float), -1.0), weight=-term.weight)
+    is_mask = term.weight <= HIDDEN and _holds_bits(encrypted(term.flags))
+    return term if is_mask else None
+
+
+def _holds_bits(x: Tensor) -> bool:
+    """Whether `x` is 0 or 1 if the inputs behind it are, to which the client then holds them."""
+    if x.dtype == bool:
+        return True
+    circuit, elements = x.circuit, np.unique(elements_of(x.ids))
+    name = circuit.select(elements, elements.shape)
+    behind = circuit.behind(name, ends_at=_is_comparison)
+    nodes: dict[str, Node] = {
+        key: Input(shape=node.shape) if _is_comparison(node) else node
+        for key, node in behind.items()
+    }
+    graph, rng = Graph(nodes, {name: name}), np.random.default_rng(0)
+    bits = {key: rng.integers(0, 2, (_TRIALS, nodes[key].size)) * 1.0 for key in graph.inputs}
+    if not np.isin(evaluate(graph, bits)[name], (0, 1)).all():
+        return False
+    for key in graph.inputs:
+        # An input that holds other things beside the mask cannot be restricted as a whole.
+        if isinstance(circuit.head.get(key), Copy) and nodes[key].size <= len(elements):
+            circuit.binary_inputs.add(key)
+    return True
+
+
+def _is_comparison(node: Node) -> bool:
+    return isinstance(node, Function) and node.label in ("Equal", "Greater", "GreaterOrEqual")
