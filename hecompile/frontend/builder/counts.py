@@ -7,10 +7,10 @@ import numpy as np
 
 from hecompile.common.arrays import Floats, Indices
 from hecompile.frontend.builder.algebra import dense
-from hecompile.frontend.builder.elements import ids_of
+from hecompile.frontend.builder.elements import elements_of, ids_of
 from hecompile.frontend.builder.graph_builder import GraphBuilder
 from hecompile.frontend.builder.pointwise import add, apply, multiply
-from hecompile.frontend.builder.tensor import Tensor, Value
+from hecompile.frontend.builder.tensor import Tensor, Value, encrypted
 from hecompile.runtime.interface.documents import TokenCounts
 
 
@@ -52,20 +52,20 @@ class Counts:
         server divides by then lies between the least and the greatest weight, for any document.
         """
         sent = self._sent(replace(self.step, norm=norm))
-        unit, is_empty = sent[..., :-1], sent[..., -1:]
         if self.is_unweighted:
-            return unit
+            return sent[..., :-1]
         power = {"L1": 1, "L2": 2}[norm]
         weights = self.weights / self.weights.max()
         powers = weights**power
-        # A document with no known token stays zero whatever it is divided by.
-        total = add(
-            dense(multiply(unit, unit) if power == 2 else unit, powers[None]),
-            multiply(is_empty, float(powers.mean())),
-        )
-        least = powers.min()
+        least = float(powers.min())
+        # The last element flags a document with no known token, which is zero whatever divides it.
+        terms = multiply(sent, sent) if power == 2 else sent
+        total = encrypted(dense(terms, np.append(powers, powers.mean())[None]))
+        (part,), _ = self.circuit.elements.split(elements_of(total.ids))
+        nodes = self.circuit.nodes
+        nodes[part.name] = replace(nodes[part.name], known_range=(least, 1.0))
         inverse = apply("InverseNorm", total, function=lambda x: x.clip(least, 1) ** (-1 / power))
-        return multiply(multiply(unit, weights), inverse)
+        return multiply(multiply(sent[..., :-1], weights), inverse)
 
     def _sent(self, step: TokenCounts) -> Tensor:
         circuit, size = self.circuit, step.size + bool(step.norm)
