@@ -6,9 +6,7 @@ import json
 import threading
 from operator import attrgetter
 
-import numpy as np
 import onnx
-import pytest
 import typer
 
 import hecompile
@@ -91,7 +89,13 @@ def test_the_python_names_work_together(tmp_path):
     client.save_keys(tmp_path / "keys", public=True)
     server = program.server(client.evaluation_key, "cpu", 1, None)
     request = client.encrypt(x)
-    for file in [request, server.run(request), client.secret_key, client.public_key, client.evaluation_key]:
+    for file in [
+        request,
+        server.run(request),
+        client.secret_key,
+        client.public_key,
+        client.evaluation_key,
+    ]:
         kind = getattr(hecompile, type(file).__name__)
         file.save(tmp_path / kind.__name__)
         assert kind.load(tmp_path / kind.__name__).to_bytes() == file.to_bytes()

@@ -112,6 +112,13 @@ class Reader:
     def __iter__(self) -> Iterator[Arrays]:
         return self._blocks(verify=False)
 
+    def pieces(self) -> Iterator[Bytes]:
+        """The file's bytes as they are, without holding a mapped file in memory."""
+        for start in range(0, len(self.data), _CHECKED_AT_ONCE):
+            stop = min(start + _CHECKED_AT_ONCE, len(self.data))
+            yield self.data[start:stop]
+            release(self.data, start, stop)
+
     def damaged(self, sign: str) -> FileError:
         return FileError(f"{self.name} is damaged: {sign}; copy it or make it again")
 

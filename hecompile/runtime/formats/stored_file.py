@@ -96,6 +96,8 @@ class StoredFile:
         """`blocks` may be an iterator, which makes a lazy file that can be used only once."""
         self.header, self.name = header, name or f"the {self.kind}"
         self._blocks: Iterable[Arrays] | None = blocks
+        self._source: container.Reader | None = None
+        """What it was read from. That is saved and sent as it is, in its own format version."""
 
     @property
     def blocks(self) -> Iterable[Arrays]:
@@ -117,6 +119,7 @@ class StoredFile:
         file = cls(cls.accept_header(reader), reader, name)
         if not file._has_all(reader.verify()):
             raise reader.damaged("it does not hold the blocks that its header declares")
+        file._source = reader
         return file
 
     @staticmethod
@@ -166,6 +169,8 @@ class StoredFile:
 
     def pieces(self) -> Iterator[Bytes]:
         """The file's bytes, without ever holding them all."""
+        if self._source:
+            return self._source.pieces()
         return container.encode(records.store(self.header).meta, self.blocks)
 
     def packets(self, size: int = 1 << 20) -> Iterator[bytes]:
@@ -189,8 +194,8 @@ class StoredFile:
     @property
     def nbytes(self) -> int:
         """The size in bytes, as saved."""
-        if isinstance(self._blocks, container.Reader):
-            return len(self._blocks.data)
+        if self._source:
+            return len(self._source.data)
         return container.encoded_size(records.store(self.header).meta, self.blocks)
 
     def _has_all(self, blocks: int) -> bool:
