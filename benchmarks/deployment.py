@@ -1,6 +1,6 @@
 """Measure a deployment on this machine: HTTP, long inputs and a Dask cluster, all on loopback.
 
-    python -m benchmarks.deployment overhead|clients|rows|cluster [--model MODEL.onnx]
+    python -m benchmarks.deployment overhead|clients|rolling|rows|cluster [--model MODEL.onnx]
 
 The model must take MNIST images. Every answer is checked against onnxruntime.
 """
@@ -8,14 +8,17 @@ The model must take MNIST images. Every answer is checked against onnxruntime.
 import argparse
 import json
 import os
+import secrets
 import signal
 import statistics
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx
 import psutil
 
 import hecompile
@@ -27,23 +30,35 @@ EXAMPLE = Path(__file__).parents[1] / "examples/cryptonets"
 
 
 class Bench:
-    def __init__(self, model, folder, batch_size):
-        self.folder = folder
+    """A compiled model in a folder, and onnxruntime's answers for the test images."""
+
+    def __init__(self, model, folder, batch_size, **options):
+        self.model, self.folder = model, folder
         self.images = np.load(EXAMPLE / "mnist_test.npz")["x"] / np.float32(255)
         calibration = np.load(EXAMPLE / "mnist_train.npz")["x"][:2000] / np.float32(255)
-        self.program = hecompile.compile(model, calibration=calibration, batch_size=batch_size)
+        self.program = hecompile.compile(model, calibration, batch_size=batch_size, **options)
         self.program.save(folder)
         rows = {self.program.interface.inputs[0].name: self.images}
         (self.expected,) = import_model(model).reference(rows).values()
 
+    def error(self, outputs, indices):
+        """The largest error, as a share of its column's standard deviation."""
+        return (np.abs(outputs - self.expected[indices]) / self.expected.std(axis=0)).max()
+
     def require_right(self, outputs, indices):
-        error = np.abs(outputs - self.expected[indices]).max() / np.abs(self.expected).max()
-        if not error < 2e-3:
-            raise SystemExit(f"wrong answers: off by {error:.1e} of the largest output")
+        if not (error := self.error(outputs, indices)) < 25 * self.program.report.tolerance:
+            raise SystemExit(f"wrong answers: off by {error:.1e} of a column's deviation")
 
 
 def seconds(action, *arguments):
     return timed(action, *arguments)[1]
+
+
+def counters(url):
+    import httpx
+
+    metrics = httpx.get(f"{url}/metrics", trust_env=False).text.splitlines()
+    return [line for line in metrics if line.startswith("hecompile_") and "_total" in line]
 
 
 def overhead(bench):
@@ -62,8 +77,6 @@ def overhead(bench):
 
 def clients(bench):
     """Eight clients with their own keys send 1,000 rows to a server with room for four."""
-    import httpx
-
     resident = []
 
     def ask(first):
@@ -77,11 +90,64 @@ def clients(bench):
         ThreadPoolExecutor(8) as pool,
     ):
         list(pool.map(ask, range(8)))
-        metrics = httpx.get(f"{url}/metrics", trust_env=False).text.splitlines()
+        counts = counters(url)
     return {
         "right_answers": len(resident),
         "server_mb_by_fifth": [round(max(part)) for part in np.array_split(resident, 5)],
-        "counts": [line for line in metrics if line.startswith("hecompile_") and "_total" in line],
+        "counts": counts,
+    }
+
+
+def retrained(bench, number, **options):
+    """The model with its classes rotated, so that no version's answer can pass for another's."""
+    model, classes = onnx.load(bench.model), bench.expected.shape[1]
+    for tensor in model.graph.initializer:
+        if classes in tensor.dims:
+            rotated = np.roll(onnx.numpy_helper.to_array(tensor), number, list(tensor.dims).index(classes))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(rotated, tensor.name))
+    return Bench(model, bench.folder / str(number), bench.program.report.batch_size, **options)
+
+
+def rolling(bench):
+    """Eight clients send 1,000 rows while the model is replaced three times.
+
+    The second replacement has other parameters, so that every client must make new keys.
+    """
+    second = retrained(bench, 1, parameters_from=bench.program)
+    third = retrained(bench, 2, security=192)
+    fourth = retrained(bench, 3, security=192, parameters_from=third.program)
+    benches = [bench, second, third, fourth]
+    ids = [each.program.server_program.header.program for each in benches]
+    os.environ["HECOMPILE_ADMIN_TOKEN"] = secrets.token_hex(16)
+    answered, resident, errors = [], [], []
+
+    def ask(first):
+        with hecompile.Connection(url, bench.folder / f"keys{first}") as connection:
+            for index in range(first, 1000, 8):
+                results = connection.predicted(bench.images[index])
+                named, outputs = benches[ids.index(results.version)], results.checked()
+                named.require_right(outputs, [index])
+                if min(benches, key=lambda each: each.error(outputs, [index])) is not named:
+                    raise SystemExit(f"the answer for row {index} is another version's")
+                errors.append(named.error(outputs, [index]))
+                answered.append(ids.index(results.version))
+                resident.append(process.memory_info().rss / 1e6)
+
+    with serving(bench.folder / "server.hec") as (url, process), ThreadPoolExecutor(8) as pool:
+        asking = [pool.submit(ask, first) for first in range(8)]
+        for number, following in enumerate(benches[1:], 1):
+            while len(answered) < 250 * number and not all(task.done() for task in asking):
+                time.sleep(0.01)
+            hecompile.deploy(url, following.folder)
+        for task in asking:
+            task.result()
+        counts = counters(url)
+    return {
+        "right_answers_by_version": [n for _, n in sorted(Counter(answered).items())],
+        "worst_error": float(max(errors)),
+        "sets_of_parameters": len({b.program.server_program.key_parameters for b in benches}),
+        "server_mb_by_twentieth": [round(max(part)) for part in np.array_split(resident, 20)],
+        "counts": counts,
     }
 
 
@@ -150,7 +216,7 @@ def cluster(bench):
 
 
 def main():
-    tasks = {task.__name__: task for task in (overhead, clients, rows, cluster)}
+    tasks = {task.__name__: task for task in (overhead, clients, rolling, rows, cluster)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--model", type=Path, default=EXAMPLE / "cryptonets.onnx")
