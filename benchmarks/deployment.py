@@ -103,7 +103,9 @@ def retrained(bench, number, **options):
     model, classes = onnx.load(bench.model), bench.expected.shape[1]
     for tensor in model.graph.initializer:
         if classes in tensor.dims:
-            rotated = np.roll(onnx.numpy_helper.to_array(tensor), number, list(tensor.dims).index(classes))
+            rotated = np.roll(
+                onnx.numpy_helper.to_array(tensor), number, list(tensor.dims).index(classes)
+            )
             tensor.CopyFrom(onnx.numpy_helper.from_array(rotated, tensor.name))
     return Bench(model, bench.folder / str(number), bench.program.report.batch_size, **options)
 
