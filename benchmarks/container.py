@@ -65,7 +65,10 @@ def confined(program, folder, kernels):
     for place in (home, scratch):
         place.mkdir(exist_ok=True)
     _state_usage(group, 0)
-    steps = [["mount", "--bind", group, "/sys/fs/cgroup"], ["mount", "-t", "tmpfs", "none", scratch]]
+    steps = [
+        ["mount", "--bind", group, "/sys/fs/cgroup"],
+        ["mount", "-t", "tmpfs", "none", scratch],
+    ]
     for place in (sys.prefix, ROOT, kernels, home):
         steps += [["mount", "--bind", place, place], ["mount", "-o", "remount,bind,ro", place]]
     steps += [["cd", home], ["exec", *HECOMPILE, "serve", program, "--port", "0"]]
@@ -115,7 +118,11 @@ def refusal(bench, folder, kernels):
         message = server.stderr.readline().strip()
         with suppress(psutil.TimeoutExpired):
             server.wait(10)
-    return {"message": message, "peak_mb": round(max(usage) / 1e6), "exit_status": server.returncode}
+    return {
+        "message": message,
+        "peak_mb": round(max(usage) / 1e6),
+        "exit_status": server.returncode,
+    }
 
 
 def main():

@@ -113,11 +113,11 @@ def retrained(bench, number, **options):
 def rolling(bench):
     """Eight clients send 1,000 rows while the model is replaced three times.
 
-    The second replacement has other parameters, so that every client must make new keys.
+    The second replacement is more precise, so that every client must make new keys.
     """
     second = retrained(bench, 1, parameters_from=bench.program)
-    third = retrained(bench, 2, security=192)
-    fourth = retrained(bench, 3, security=192, parameters_from=third.program)
+    third = retrained(bench, 2, tolerance=0.007)
+    fourth = retrained(bench, 3, tolerance=0.007, parameters_from=third.program)
     benches = [bench, second, third, fourth]
     ids = [each.program.server_program.header.program for each in benches]
     os.environ["HECOMPILE_ADMIN_TOKEN"] = secrets.token_hex(16)
@@ -148,6 +148,7 @@ def rolling(bench):
         "right_answers_by_version": [n for _, n in sorted(Counter(answered).items())],
         "worst_error": float(max(errors)),
         "sets_of_parameters": len({b.program.server_program.key_parameters for b in benches}),
+        "key_mb": [round(each.program.report.evaluation_key_bytes / 1e6) for each in benches],
         "server_mb_by_twentieth": [round(max(part)) for part in np.array_split(resident, 20)],
         "counts": counts,
     }

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from hecompile.cli import checking, compiling, inspecting, network, parties
+from hecompile.cli import checking, compiling, inspecting, network, parties, warm
 from hecompile.cli.terminal import say, termination_signals
 from hecompile.errors import DivergenceError, Error, OptionError
 
@@ -25,6 +25,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "query": network.query,
     "deploy": network.deploy,
     "inspect": inspecting.inspect,
+    "warm": warm.warm,
 }
 _DEBUG_VARIABLE = "HECOMPILE_DEBUG"
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
