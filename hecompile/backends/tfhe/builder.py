@@ -45,7 +45,6 @@ class CircuitBuilder:
 
     def __init__(self, lookup_bits: int, weight_bits: int) -> None:
         self.bits, self.cells = lookup_bits, 1 << lookup_bits
-        self.lookups = 0
         self._cell = 1 << (WIDTH - lookup_bits)
         self._largest_weight = 1 << weight_bits
         self._watched = max(1, (2 * self.cells - 3) // (2 * _ALARM_LIFT))
@@ -100,36 +99,46 @@ class CircuitBuilder:
             + least
         )
 
-    def all_of(self, total: WireForm) -> WireForm:
-        """Whether a whole number from 0 to `cells` is `cells`: the first cell of the upper half."""
-        source, ones = self.sum(total), np.ones(total.size)
-        if any(
-            abs(total.matrices[w] - m).max() > 1e-6 for w, m in self._sums[source].matrices.items()
-        ):
+    def is_not_negative(self, whole: WireForm) -> Wire:
+        """A bit for each whole number from `-cells` to `cells - 1`: which half it falls in."""
+        source, ones = self.sum(whole + self.cells), np.ones(whole.size)
+        rounded = self._sums[source].matrices
+        if any(abs(whole.matrices[wire] - m).max() > 1e-6 for wire, m in rounded.items()):
             raise AssertionError("a sum of bits has been rounded")
         samples = (self.cells - 0.5 < source.samples.T).astype(np.float64)
-        return WireForm.reading(self._table_wire(source, None, ones, samples, ones * np.inf))
+        return self._table_wire(source, None, ones, samples, ones * np.inf)
+
+    @property
+    def lookup_wires(self) -> list[Wire]:
+        return list(self._tables)
+
+    def needed_wires(self) -> set[Wire]:
+        """The wires that an output or an alarm depends on. The circuit leaves out the others."""
+        needed = {wire for wire, _ in self._outputs} | set(self._guarded())
+        for wire in reversed(self._order):
+            if wire in needed:
+                is_sum = wire in self._sums
+                needed.update(self._sums[wire].matrices if is_sum else [self._tables[wire][0]])
+        return needed
 
     def output(self, port: OutputPort, form: WireForm) -> None:
         scale = 2.0 ** (self.bits - port.bits)
         self._outputs.append((self.sum((form * (1 / port.step) - port.first) * scale), port))
 
     def circuit(self) -> LookupCircuit:
-        number = {wire: at for at, wire in enumerate([*self._inputs, *self._order])}
+        needed = self.needed_wires()
+        order = [wire for wire in self._order if wire in needed]
+        number = {wire: at for at, wire in enumerate([*self._inputs, *order])}
         for wire in self._tables:
             wire.unit = np.nan_to_num(wire.unit)
         steps = [
             self._sum_step(self._sums[wire], number)
             if wire in self._sums
             else Lookup.of(number[self._tables[wire][0]], self._table_integers(wire))
-            for wire in self._order
+            for wire in order
         ]
         results, alarm_bits = [number[wire] for wire, _ in self._outputs], 0
-        guarded = {
-            number[wire]: np.flatnonzero(table.guarded)
-            for wire, (_, table) in self._tables.items()
-            if table and table.guarded.any()
-        }
+        guarded = {number[wire]: elements for wire, elements in self._guarded().items()}
         if guarded:
             alarm, alarm_bits = self._alarm(guarded, len(number))
             steps += alarm
@@ -138,6 +147,14 @@ class CircuitBuilder:
         ports = Ports(tuple(self._inputs.values()), outputs, alarm_bits)
         return LookupCircuit(ports, self.bits, tuple(steps), tuple(results))
 
+    def _guarded(self) -> dict[Wire, Indices]:
+        """The elements of each lookup that may raise the alarm, where there are any."""
+        return {
+            wire: np.flatnonzero(table.guarded)
+            for wire, (_, table) in self._tables.items()
+            if table and table.guarded.any()
+        }
+
     def _table_wire(
         self, source: Wire, table: Table | None, span: Floats, samples: Floats, coarsest: Floats
     ) -> Wire:
@@ -145,7 +162,6 @@ class CircuitBuilder:
         wire = Wire(span, np.ascontiguousarray(samples.T), source.depth + 1, unread, coarsest)
         self._tables[wire] = source, table
         self._order.append(wire)
-        self.lookups += len(span)
         return wire
 
     def _rounded(self, form: WireForm) -> tuple[WireForm, dict[Wire, Floats]]:

@@ -1,11 +1,8 @@
 """A graph of real values as sums and lookups, at a given resolution.
 
-    max(a, b) == b + relu(a - b)         4ab == (a + b)^2 - (a - b)^2
-
-A product of bits is one exact lookup of their sum.
+max(a, b) == b + relu(a - b)         4ab == (a + b)^2 - (a - b)^2
 """
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from typing import assert_never
@@ -14,6 +11,7 @@ import numpy as np
 
 from hecompile.analysis.channels import channels_of, numbered
 from hecompile.backends.target import Target
+from hecompile.backends.tfhe.bit_products import BitMultiplier, bit_product_readers, is_bit_product
 from hecompile.backends.tfhe.builder import CircuitBuilder
 from hecompile.backends.tfhe.costs import CountedCircuit
 from hecompile.backends.tfhe.forms import WireForm
@@ -59,6 +57,7 @@ class _Discretizer:
         self.graph, self.target, self.resolution = graph, target, resolution
         self.builder = CircuitBuilder(resolution.lookup_bits, resolution.weight_bits)
         self.tables = Tabulator(self.builder, resolution, target.calibrated)
+        self.bits = BitMultiplier(self.builder)
         self.forms: dict[str, WireForm] = {}
         self.channels: dict[str, Indices] = {}
         self.exact: dict[str, Floats] = {}
@@ -67,23 +66,25 @@ class _Discretizer:
         """Products of bits that only other such products read, as their factors."""
 
     def result(self) -> Discretized:
-        graph, lookups, depth = self.graph, {}, {}
+        graph, wires, depth = self.graph, {}, {}
         readers = bit_product_readers(graph)
         for name, value in walk(graph, self.target.samples):
-            node, before = graph.nodes[name], self.builder.lookups
+            node, before = graph.nodes[name], len(self.builder.lookup_wires)
             self.exact[name] = value
             self.channels[name] = channels_of(node, *(self.channels[s] for s in node.sources))
             if is_bit_product(node):
-                self.unfinished[name] = self._bit_factors(node.sources)
+                self.unfinished[name] = self.bits.factors(*map(self._factors, node.sources))
                 if readers[name]:
-                    self.forms[name] = self._all_of(self.unfinished.pop(name))
+                    self.forms[name] = self.bits.product(self.unfinished.pop(name))
             else:
                 self.forms[name] = self._form(name, node)
-            lookups[name] = self.builder.lookups - before
+            wires[name] = self.builder.lookup_wires[before:]
             earlier = max((self._depth(source) for source in node.sources), default=0)
             depth[name] = self._depth(name) - earlier
         for key, name in graph.outputs.items():
             self._output(key, self.forms[name])
+        needed = self.builder.needed_wires()
+        lookups = {name: sum(len(w.span) for w in needed & set(own)) for name, own in wires.items()}
         longest = max(map(self._depth, graph.outputs.values()))
         return Discretized(
             self.builder.circuit(),
@@ -95,7 +96,10 @@ class _Discretizer:
         )
 
     def _depth(self, name: str) -> int:
-        return max(form.depth for form in self.unfinished.get(name) or [self.forms[name]])
+        return max(form.depth for form in self._factors(name))
+
+    def _factors(self, name: str) -> list[WireForm]:
+        return self.unfinished.get(name) or [self.forms[name]]
 
     def _form(self, name: str, node: Node) -> WireForm:
         sources = [self.forms[source] for source in node.sources]
@@ -124,23 +128,6 @@ class _Discretizer:
                 return self._maximum(sources[0], node.windows, channel)
             case _:
                 assert_never(node)
-
-    def _bit_factors(self, sources: tuple[str, ...]) -> list[WireForm]:
-        parts = sorted((self.unfinished.get(s) or [self.forms[s]] for s in sources), key=len)
-        while sum(map(len, parts)) > self.builder.cells:
-            parts = [[self._all_of(parts[1])], parts[0]]
-        return parts[0] + parts[1]
-
-    def _all_of(self, bits: list[WireForm]) -> WireForm:
-        missing = sum(bits[1:], bits[0]) - len(bits)
-        varying = np.sum([np.less(bit.bounds()[0], 1) for bit in bits], axis=0)
-        rows = np.flatnonzero(varying > 1)
-        # With at most one factor that is not 1, the product is that factor.
-        linear: WireForm = (missing + 1) * (varying <= 1).astype(np.float64)
-        if not len(rows):
-            return linear
-        products = self.builder.all_of(missing[rows] + self.builder.cells)
-        return linear + products.scattered(rows, missing.size)
 
     def _product(self, left: WireForm, right: WireForm, channel: Indices) -> WireForm:
         means: Bounds = left.samples.mean(axis=0), right.samples.mean(axis=0)
@@ -185,15 +172,3 @@ class _Discretizer:
         step = step_for(bounds)
         first = np.floor(bounds[0] / step / sixteenth) * sixteenth
         self.builder.output(OutputPort(name, bits, first, step), form)
-
-
-def is_bit_product(node: Node) -> bool:
-    return isinstance(node, Multiply) and node.of_bits
-
-
-def bit_product_readers(graph: Graph) -> Counter[str]:
-    """How often each node is read by anything but a product of bits, which merges with it."""
-    readers = graph.use_counts()
-    for node in graph.nodes.values():
-        readers.subtract(node.sources if is_bit_product(node) else ())
-    return readers

@@ -9,13 +9,9 @@ from dataclasses import dataclass, replace
 
 from hecompile.analysis.accuracy import Accuracy, Judge
 from hecompile.backends.target import Target
+from hecompile.backends.tfhe.bit_products import bit_product_readers, is_bit_product
 from hecompile.backends.tfhe.costs import LOOKUP_COST
-from hecompile.backends.tfhe.discretize import (
-    Discretized,
-    bit_product_readers,
-    discretize,
-    is_bit_product,
-)
+from hecompile.backends.tfhe.discretize import Discretized, discretize
 from hecompile.backends.tfhe.tables import Resolution
 from hecompile.circuits.tfhe.simulator import simulate
 from hecompile.common.progress import announce

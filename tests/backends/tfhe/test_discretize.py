@@ -10,7 +10,7 @@ from hecompile.backends.tfhe.discretize import discretize
 from hecompile.backends.tfhe.tables import Resolution
 from hecompile.circuits.tfhe.simulator import simulate
 from hecompile.ir.factors import Dense, Gather
-from hecompile.ir.graph import Function, Graph, Input, Maximum, Multiply
+from hecompile.ir.graph import Add, Function, Graph, Input, Maximum, Multiply
 from hecompile.ir.interpreter import evaluate
 from tests.support.graphs import dense, linear, random_graph
 from tests.support.tfhe import perceptron, relative_error, relu, rows_for, target_for
@@ -170,3 +170,26 @@ def test_the_ports_do_not_follow_the_most_extreme_sample_row():
         return port.bits, *port.first, *port.step
 
     assert len({ports(0.5 + step / 500) for step in range(6)}) <= 2
+
+
+@pytest.mark.parametrize(("digits", "bits", "lookups"), [(3, 2, 1), (5, 2, 2), (5, 4, 1)])
+def test_a_comparison_by_digits_settles_several_in_one_lookup(digits, bits, lookups):
+    """The input has two flags for each digit: below the threshold's, and equal to it."""
+
+    def flag(at):
+        return linear("x", Gather.select(np.array([at]), 2 * digits))
+
+    nodes = {"x": Input(shape=(2 * digits,)), "below0": flag(0)}
+    for at in range(1, digits):
+        nodes |= {f"lower{at}": flag(2 * at), f"same{at}": flag(2 * at + 1)}
+        nodes[f"both{at}"] = Multiply(f"same{at}", f"below{at - 1}", True, shape=(1,))
+        nodes[f"below{at}"] = Add(f"lower{at}", f"both{at}", shape=(1,))
+    numbers = np.arange(3**digits)
+    places = numbers[:, None] // 3 ** np.arange(digits) % 3
+    rows = {"x": np.stack([places < 1, places == 1], axis=2).reshape(len(numbers), -1) * 1.0}
+    bounds = {"x": (np.zeros(2 * digits), np.ones(2 * digits))}
+    target = Target(rows, True, bounds, allowances={"y": np.full(1, 0.1)})
+    made = discretize(Graph(nodes, {"y": f"below{digits - 1}"}), target, Resolution(bits, 7))
+
+    assert made.circuit.lookups == sum(made.lookups.values()) == lookups
+    assert (simulate(made.circuit, rows)["y"][:, 0] == (numbers < 3**digits // 2)).all()

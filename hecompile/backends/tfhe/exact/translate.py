@@ -13,8 +13,8 @@ import numpy as np
 from scipy import sparse
 
 from hecompile.analysis.ranges import node_bounds
+from hecompile.backends.tfhe.bit_products import is_bit_product
 from hecompile.backends.tfhe.costs import LOOKUP_COST, CountedCircuit
-from hecompile.backends.tfhe.discretize import is_bit_product
 from hecompile.backends.tfhe.exact.builder import IntegerBuilder, IntegerForm, depth_of
 from hecompile.backends.tfhe.exact.lattice import NotExact, expand, spacing
 from hecompile.backends.tfhe.maximum import distinct_matches
