@@ -59,19 +59,6 @@ def _as_given(x: Tensor, numbers: Floats, strict: bool) -> tuple[Tensor, str]:
     return x, cast
 
 
-def missing(x: Tensor) -> Tensor:
-    """Flags where `x` is NaN. From then on, the client sends a zero there."""
-
-    def step(name: str, source: str, columns: Indices) -> HeadStep:
-        copy = x.circuit.head[source]
-        assert isinstance(copy, Copy)
-        optional = tuple(sorted({*copy.optional, *columns.tolist()}))
-        x.circuit.head[source] = replace(copy, optional=optional)
-        return Missing(name, source, columns)
-
-    return _encoded(x, "missing", 1, step)[..., 0]
-
-
 def described(spec: ModelInput, head: Sequence[HeadStep]) -> ModelInput:
     """A model input, with what the client's steps say about the values that it takes."""
     steps = [step for step in head if step.source == spec.name]

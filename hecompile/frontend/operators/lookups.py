@@ -1,19 +1,18 @@
-"""Tables indexed by an input (embeddings) or by a result (class labels)."""
+"""Tables indexed by an input (embeddings), by a result (class labels), or by an inner value."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hecompile.frontend.builder import tables
 from hecompile.frontend.builder.algebra import dense, look_up
-from hecompile.frontend.builder.head import one_hot
+from hecompile.frontend.builder.head import one_hot, reads_input
 from hecompile.frontend.builder.limits import Unsupported
 from hecompile.frontend.builder.pointwise import add, apply, multiply
-from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, move
+from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, is_whole, move
 from hecompile.frontend.builder.text import Cells
 from hecompile.frontend.operators.registry import ML, Call, operator
-
-_LABELS = "A lookup by the client, on the model's final label"
 
 
 def _take(data: Value, indices: Value | Cells, axis: int) -> Value:
@@ -26,7 +25,10 @@ def _take(data: Value, indices: Value | Cells, axis: int) -> Value:
     if isinstance(indices, Tensor) and _is_result(indices) and data.ndim == 1 and _are_labels(data):
         return look_up(indices, keys, data, data[0])
     table = np.moveaxis(data, axis, -1)
-    rows = dense(one_hot(indices, keys, strict=True), table.reshape(-1, len(keys)))
+    if isinstance(indices, Tensor) and not reads_input(indices, keys, strict=True):
+        rows: Value = tables.take(table.reshape(-1, len(keys)).T, indices)
+    else:
+        rows = dense(one_hot(indices, keys, strict=True), table.reshape(-1, len(keys)))
     rank = indices.ndim
     order = [*range(rank, rank + axis), *range(rank), *range(rank + axis, rank + data.ndim - 1)]
     return rows.reshape((*indices.shape, *table.shape[:-1])).transpose(order).astype(data.dtype)
@@ -36,7 +38,14 @@ def _whole(x: Value | Cells) -> Tensor | Cells:
     if isinstance(x, Cells):
         return x.changed(lambda cell: cell.mapped(np.trunc), x.dtype)
     x = encrypted(x)
-    return encrypted(apply("Trunc", x)) if x.dtype.kind == "f" else x
+    return x if is_whole(x) else encrypted(apply("Trunc", x))
+
+
+def _flags(x: Tensor | Cells, values: NDArray[Any], strict: bool) -> Tensor:
+    """`x[..., None] == values`: by the client if `x` is an input, else by the server."""
+    if isinstance(x, Tensor) and not reads_input(x, values, strict):
+        return tables.flags(x, values)
+    return one_hot(x, values, strict)
 
 
 def _is_result(x: Tensor) -> bool:
@@ -48,24 +57,24 @@ def _are_labels(table: NDArray[Any]) -> bool:
     return table.dtype.kind != "f" or bool((table == np.rint(table)).all())
 
 
-@operator("Gather", "Data movement; an embedding on token ids; or a label lookup", folds=False)
+@operator("Gather", "Data movement, an embedding on token ids, or a lookup", folds=False)
 def gather(call: Call) -> Value:
     call.check_output_sizes()
     return _take(call.inputs[0], call.inputs[1], call.get("axis"))
 
 
-@operator("ArrayFeatureExtractor", "Data movement, or a label lookup", ML, folds=False)
+@operator("ArrayFeatureExtractor", "Data movement, or a lookup", ML, folds=False)
 def extract_features(call: Call) -> Value:
     data, indices = call.inputs
     taken = _take(data, indices.reshape([-1]), -1)
     return taken[None] if data.ndim == 1 else taken
 
 
-@operator("OneHot", "Flags that the client computes from an input")
+@operator("OneHot", "The client's flags, on an input; else step functions")
 def one_hot_axis(call: Call) -> Value:
     depth, (off, on) = int(call.constant(1).item()), call.constant(2)
     call.check_output_sizes()
-    flags = one_hot(_whole(call.inputs[0]), np.arange(depth), strict=True)
+    flags = _flags(_whole(call.inputs[0]), np.arange(depth), strict=True)
     order = list(range(flags.ndim - 1))
     order.insert(call.get("axis") % flags.ndim, flags.ndim - 1)
     return (
@@ -73,26 +82,26 @@ def one_hot_axis(call: Call) -> Value:
     )
 
 
-@operator("OneHotEncoder", "Flags that the client computes from an input", ML)
+@operator("OneHotEncoder", "The client's flags, on an input; else step functions", ML)
 def one_hot_categories(call: Call) -> Value:
     x, strict = call.inputs[0], not call.get("zeros")
     if numbers := call.get("cats_int64s"):
-        return one_hot(_whole(x), np.array(numbers), strict)
+        return _flags(_whole(x), np.array(numbers), strict)
     if not isinstance(x, Cells):
         raise Unsupported("has categories that are text, but does not read a text input")
     return x.one_hot(call.get("cats_strings"), strict)
 
 
 def _mapped(x: Tensor, keys: NDArray[Any], labels: NDArray[Any], default: Any) -> Value:
-    if _is_result(x) or labels.dtype.kind in "OU":
-        if not _are_labels(labels):
-            raise Unsupported("maps a label to fractions, which could be weights")
+    if labels.dtype.kind in "OU" or (_is_result(x) and _are_labels(labels)):
         return look_up(x, keys, labels, default)
+    if not reads_input(x, keys, strict=False):
+        return tables.mapped(x, keys, labels, default)
     flags = one_hot(x, keys, strict=False)
     return dense(flags, labels[None] - default, float(default))[..., 0].astype(labels.dtype)
 
 
-@operator("CategoryMapper LabelEncoder", f"{_LABELS}, or on an input", ML)
+@operator("CategoryMapper LabelEncoder", "A lookup", ML)
 def encode_labels(call: Call) -> Value:
     x = call.tensor()
     return _mapped(x, *label_table(call, x.dtype))
