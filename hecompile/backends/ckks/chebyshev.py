@@ -34,7 +34,7 @@ class ChebyshevBasis:
     def series(self, node: str, coefficients: Floats, channel: Indices) -> Operation:
         """A series of degree below `2**k`, in `k` levels."""
         levels = max(1, (coefficients.shape[1] - 1).bit_length())
-        babies = 1 << (levels + 1) // 2
+        babies = max(2, 1 << levels // 2)
 
         def part(c: Floats, room: int) -> Operation:
             products = []

@@ -12,10 +12,11 @@ from hecompile.backends.ckks.precision import headroom, sensitivity
 from hecompile.backends.ckks.precision.bounds import operation_bounds
 from hecompile.backends.ckks.precision.samples import Samples
 from hecompile.backends.ckks.precision.stages import assign_stages
-from hecompile.backends.ckks.translate import translate
+from hecompile.backends.ckks.translate import Fusion, repeated_factors, translate
 from hecompile.common.arrays import Bounds, Floats
 from hecompile.crypto.ring.profile import DeviceProfile
 from hecompile.errors import ModelError, ResourceError
+from hecompile.ir.factors import Factor
 from hecompile.ir.graph import Graph, Linear
 from hecompile.ir.rewrite import elements
 
@@ -28,11 +29,11 @@ class Problem:
     """One way to fuse a graph's linear maps, and what a plan for it has to meet."""
 
     def __init__(
-        self, samples: Samples, bounds: Mapping[str, Bounds], growth: float, profile: DeviceProfile
+        self, samples: Samples, bounds: Mapping[str, Bounds], fusion: Fusion, profile: DeviceProfile
     ) -> None:
         self.target, self.profile, self._bounds = samples.target, profile, bounds
         self.memory_bytes = self.target.allowed_bytes
-        self.network = translate(samples.graph, samples.sizes, samples.allowances, growth)
+        self.network = translate(samples.graph, samples.sizes, samples.allowances, fusion)
         self.stages = assign_stages(self.network.operations)
         self.depth = max(self.stages.values())
         self.ranges = headroom.output_ranges(self.network, samples, bounds)
@@ -55,7 +56,7 @@ class Problem:
         return operation_bounds(self.network, self._bounds) if self.is_proven else {}
 
 
-def _chains(graph: Graph) -> list[tuple[maps.Factor, ...]]:
+def _chains(graph: Graph) -> list[tuple[Factor, ...]]:
     return [n.factors for n in graph.nodes.values() if isinstance(n, Linear) and n.factors]
 
 
@@ -84,4 +85,6 @@ def problems(samples: Samples, profile: DeviceProfile) -> list[Problem]:
     fused = sum(maps.most_entries(chain) for chain in chains)
     if 2 * _planning_bytes(graph, fused) > target.allowed_bytes and len(growths) > 1:
         del growths[len(chains)]
-    return [Problem(samples, bounds, growth, profile) for growth in growths.values()]
+    fusions = [Fusion(growth) for growth in growths.values()]
+    fusions += [Fusion(_GROWTHS[0], shares=True)] * bool(repeated_factors(graph))
+    return [Problem(samples, bounds, fusion, profile) for fusion in fusions]

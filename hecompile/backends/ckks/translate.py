@@ -4,7 +4,8 @@ Units are powers of two, one for each channel, and the next weights absorb them.
 tiny and huge weights need no care, and why weights that are powers of two stay so.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from hecompile.backends.ckks.maps import Map, Weights
 from hecompile.backends.ckks.operations import Operation, in_order, with_early_sinks
 from hecompile.common.arrays import Floats, Indices
 from hecompile.errors import ModelError
-from hecompile.ir.factors import Convolution
+from hecompile.ir.factors import Convolution, Factor
 from hecompile.ir.graph import Add, Graph, Input, Linear, Multiply, Polynomial
 
 _SMALLEST, _LARGEST = 2.0**-200, 2.0**200
@@ -46,6 +47,23 @@ class Network:
     bases: list[ChebyshevBasis]
     arranged: frozenset[str]
     """The nodes whose maker has ordered their elements for the slots already."""
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """How far chains of linear maps are multiplied out. Every cut costs a level."""
+
+    growth: float
+    """As in `maps.split`."""
+    shares: bool = False
+    """Whether a first factor that several chains apply to one value is computed only once."""
+
+
+def repeated_factors(graph: Graph) -> set[tuple[str, Factor]]:
+    """Each value and factor with which several longer chains begin."""
+    chains = (n for n in graph.nodes.values() if isinstance(n, Linear) and len(n.factors) > 1)
+    counts = Counter((node.source, node.factors[0]) for node in chains)
+    return {start for start, count in counts.items() if count > 1}
 
 
 @dataclass(frozen=True)
@@ -87,9 +105,9 @@ class _Translator:
         graph: Graph,
         sizes: Mapping[str, Floats],
         allowances: Mapping[str, Floats],
-        growth: float,
+        fusion: Fusion,
     ) -> None:
-        self._graph, self._sizes, self._growth = graph, sizes, growth
+        self._graph, self._sizes, self._fusion = graph, sizes, fusion
         self._allowances = {node: allowances[key] for key, node in graph.outputs.items()}
         self._uses = graph.use_counts()
         nodes = graph.nodes.values()
@@ -98,6 +116,8 @@ class _Translator:
         self._gates = {s for node in products if node.left != node.right for s in node.sources}
         self._open: dict[str, _Sum] = {}
         self._channel: dict[str, Indices] = {}
+        self._repeated = repeated_factors(graph) if fusion.shares else set()
+        self._shared: dict[tuple[str, Factor], tuple[ScaledValue, Indices]] = {}
         self._restored: dict[str, ScaledValue] = {}
         self.held: dict[str, ScaledValue] = {}
         self.bases: dict[str, ChebyshevBasis] = {}
@@ -205,20 +225,28 @@ class _Translator:
             case _:
                 raise ModelError(f"CKKS cannot compute {name} without an approximation")
 
+    def _mapped(self, source: ScaledValue, channel: Indices, factors: Sequence[Factor]) -> _Sum:
+        weights, unit = maps.combine(factors, with_taps=not source.operation.sources), source.unit
+        weights = weights.scaled(columns=unit) if isinstance(weights, Map) else weights * unit
+        for factor in factors:
+            channel = np.maximum(mapped(factor, channel), 0)
+        return _Sum(channel, np.zeros(len(channel)), ((source.operation, weights),))
+
+    def _midway(self, name: str, value: _Sum) -> tuple[ScaledValue, Indices]:
+        """A value inside a chain, and its channels. No sample tells its size, so weights do."""
+        guess = Map.of(value.terms[0][1]).row_norms()
+        return self._finish(name, value, self._unit("", value, guess)), value.channel
+
     def _linear(self, name: str, node: Linear) -> _Sum:
-        source, channel = self.close(node.source), self._channel[node.source]
-        pieces = maps.split(node.factors, self._growth)
+        source, factors = (self.close(node.source), self._channel[node.source]), node.factors
+        if len(factors) > 1 and (start := (node.source, factors[0])) in self._repeated:
+            if start not in self._shared:
+                self._shared[start] = self._midway(name, self._mapped(*source, factors[:1]))
+            source, factors = self._shared[start], factors[1:]
+        *pieces, last = maps.split(factors, self._fusion.growth)
         for piece in pieces:
-            weights = maps.combine(piece, with_taps=not source.operation.sources)
-            unit = source.unit
-            weights = weights.scaled(columns=unit) if isinstance(weights, Map) else weights * unit
-            for factor in piece:
-                channel = np.maximum(mapped(factor, channel), 0)
-            value = _Sum(channel, np.zeros(len(channel)), ((source.operation, weights),))
-            if piece is not pieces[-1]:
-                guess = Map.of(weights).row_norms()
-                source = self._finish(name, value, self._unit("", value, guess))
-        return replace(value, bias=node.bias)
+            source = self._midway(name, self._mapped(*source, piece))
+        return replace(self._mapped(*source, last), bias=node.bias)
 
     def _add(self, node: Add) -> _Sum:
         units = [self._open[s].unit if s in self._open else None for s in node.sources]
@@ -252,10 +280,10 @@ def _seen_shape(graph: Graph, name: str) -> tuple[int, ...]:
 
 
 def translate(
-    graph: Graph, sizes: Mapping[str, Floats], allowances: Mapping[str, Floats], growth: float
+    graph: Graph, sizes: Mapping[str, Floats], allowances: Mapping[str, Floats], fusion: Fusion
 ) -> Network:
-    """`sizes` are the largest magnitudes of each node; `growth` is as in `maps.split`."""
-    translator = _Translator(graph, sizes, allowances, growth)
+    """`sizes` are the largest magnitudes of each node."""
+    translator = _Translator(graph, sizes, allowances, fusion)
     inputs = {name: translator.held[name] for name in graph.inputs}
     outputs = {key: translator.close(name) for key, name in graph.outputs.items()}
     operations = in_order(held.operation for held in (*inputs.values(), *outputs.values()))

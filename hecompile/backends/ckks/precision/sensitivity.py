@@ -69,7 +69,7 @@ def _rounding_shifts(weights: Map, centred: Floats, slope: Floats) -> Floats:
 
 def _least_gains(network: Network) -> dict[Operation, float]:
     """Each squaring of a Chebyshev power near 1 makes its error four times as large."""
-    least = {}
+    least: dict[Operation, float] = {}
     for basis in network.bases:
         top = max(basis.powers)
         least |= {o: (top / k) ** 2 for k, o in basis.powers.items() if k & k - 1 == 0}
