@@ -1,10 +1,12 @@
 """A compiled program against its model, on the user's own rows."""
 
+from collections.abc import Sequence
 from os import PathLike
 
 import numpy as np
 import onnx
 
+from hecompile.analysis.accuracy.clauses import Clause
 from hecompile.analysis.accuracy.decisions import changes_clause
 from hecompile.analysis.accuracy.meaning import Answers, Meaning, read_meaning
 from hecompile.analysis.accuracy.promise import Promise, attention_mask, report_of
@@ -19,6 +21,7 @@ from hecompile.runtime.interface.rows import Rows, arrange, count, slabs
 from hecompile.runtime.program import Program
 from hecompile.runtime.report import Check
 
+_COUNTED = ("predictions", "class")
 _ADVICE = "name the model that the program was compiled from"
 
 
@@ -49,7 +52,7 @@ def check(
         found = _read_alike(read_meaning(program.interface, outputs, task), meaning, outputs)
         weights, mask = np.ones(len(answered)), attention_mask(kept)
         promise = Promise(meaning, expected, report.tolerance, weights, mask)
-        clauses += promise.clauses(found)
+        clauses += _without_repeats(promise.clauses(found), meaning)
         # The scores before an activation are our own reading of the model, which could be wrong.
         misread = probability_clauses(promise, meaning.read(exact))
         clauses += [clause for clause in misread if clause.lower_bound.max() > clause.limit]
@@ -62,6 +65,15 @@ def check(
         simulated=not encrypt,
         clauses=tuple(report_of(c, at) for c in clauses for at in range(len(c.subjects))),
     )
+
+
+def _without_repeats(clauses: Sequence[Clause], meaning: Meaning) -> list[Clause]:
+    """An output of labels is counted by its scores and then by onnxruntime's labels, which stay."""
+    last = {
+        (c.output, c.kind) if c.output in meaning.labels and c.kind in _COUNTED else id(c): c
+        for c in clauses
+    }
+    return list(last.values())
 
 
 def _import_as_compiled(program: Program, model: str | PathLike[str] | onnx.ModelProto) -> Imported:

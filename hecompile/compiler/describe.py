@@ -92,7 +92,7 @@ def _accuracy_notes(job: Job, accuracy: Accuracy) -> Iterator[str]:
         yield "Accuracy was measured on made-up rows. Pass --calibration to use real ones."
         return
     if absent := job.judge.promise().absent_classes:
-        named = ", ".join(absent[:_MOST_NAMED]) + ", ..." * (len(absent) > _MOST_NAMED)
+        named = ", ".join(map(repr, absent[:_MOST_NAMED])) + ", ..." * (len(absent) > _MOST_NAMED)
         what, it = ("class", "it") if len(absent) == 1 else ("classes", "them")
         yield (
             f"The model predicts {what} {named} for none of the held-out calibration rows, so the "

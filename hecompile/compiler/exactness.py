@@ -79,8 +79,8 @@ def _cause(
         if (largest := np.abs(values).max()) > _SWAMPING:
             layers = ", ".join(map(repr, judge.graph.nodes[name].origin))
             return (
-                f"values of {largest:.2g} in {layers}, as of an attention mask, swamp the others",
-                ["a mask that subtracts a small number, such as 30, from the scores that it hides"],
+                f"values of {largest:.2g} in {layers} swamp those that are added to them",
+                ["a smaller constant in that layer, if it stands for infinity"],
             )
     graph = imported.reference.model.graph
     casts = [a.i for node in graph.node for a in node.attribute if a.name == "to"]

@@ -86,7 +86,7 @@ def facts(report: Report) -> dict[str, str]:
 
 def clause_lines(report: Report) -> dict[str, str]:
     """A line for the worst figure of each kind."""
-    worst = {clause.kind: str(clause) for clause in report.clauses}
+    worst = {c.kind: f"{c}; forecast {100 * c.forecast:.3g}%" for c in report.clauses}
     return {title: worst[kind] for kind, title in CLAUSE_TITLES.items() if kind in worst}
 
 

@@ -126,7 +126,7 @@ class Report:
     """Whether those rows are the user's, not made-up ones."""
 
     server_bytes: int = 0
-    """The size of server.hec. The file does not store it: it is measured on loading."""
+    """The size of server.hec. A file cannot hold its own size, so it is measured on loading."""
     request_bytes: int
     response_bytes: int
     evaluation_key_bytes: int

@@ -335,3 +335,19 @@ def test_sigmoids_are_separate_labels_unless_one_always_wins(offset, task, are_l
     accuracy = measure(judge_of(logits, SIGMOID, task=task), logits)
 
     assert any(clause.kind == "threshold" for clause in accuracy.clauses) == are_labels
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rows", [1, 2, 40])
+@pytest.mark.parametrize("spread", [0, 1])
+@pytest.mark.parametrize(
+    ("width", "steps"), [(1, ()), (3, ()), (1, (SIGMOID,)), (2, (softmax(2),))]
+)
+def test_very_few_rows_and_constant_outputs_have_finite_figures(rows, spread, width, steps):
+    values = spread * normal(rows, width) + np.arange(width)
+    judge = judge_of(values, *steps)
+
+    noisy = measure(judge, values + judge.allowances["y"] * normal(rows, width, seed=1) / 8)
+
+    assert measure(judge, values).excess < 1e-3
+    assert noisy.passes and judge.allowances["y"].min() > 1e-6

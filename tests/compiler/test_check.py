@@ -119,3 +119,16 @@ def test_chosen_outputs_and_fixed_inputs_are_remembered():
     program = hecompile.compile(source, normal(800), outputs=["y"], fixed={"gain": 2.5})
 
     assert program.check(source, normal(300, seed=1)).passes
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_each_class_of_each_output_is_listed_once(classes):
+    rows = normal(1000)
+    source = to_onnx(LogisticRegression().fit(rows, rows[:, :classes].argmax(axis=1)), rows[:1])
+
+    clauses = hecompile.compile(source, rows).check(source, normal(500, seed=1)).clauses
+
+    listed = [(c.output, c.subject) for c in clauses if c.kind == "class"]
+    outputs = ("output_label", "output_probability")
+    assert sorted(listed) == [(output, str(k)) for output in outputs for k in range(classes)]
+    assert any(c.kind == "threshold" for c in clauses) == (classes == 2)

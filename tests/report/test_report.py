@@ -119,7 +119,7 @@ def test_an_absent_class_is_named():
 
     notes = hecompile.compile(source, normal(1000, width=3) - [0, 0, 20]).report.notes
 
-    assert any("class 2 for none" in note for note in notes)
+    assert any("class '2' for none" in note for note in notes)
 
 
 def test_the_page_plots_the_program_against_the_model(program):

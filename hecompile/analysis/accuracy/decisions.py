@@ -119,10 +119,11 @@ class Contest:
         classes = np.argsort(-self.sizes)[: _MOST_FORECAST_CLASSES * (chosen == 1)]
         for number in classes if expects_all else classes[self.sizes[classes] > 0]:
             rival = np.where(self._winner == number, self._runner_up, self._winner)
-            ranking = Ranking(flat[:, number] - flat[self._each, rival], untied, rounding)
+            margins = flat[:, number] - flat[self._each, rival]
+            ranking = Ranking(margins, untied, max(rounding, np.abs(margins).min()))
             near = ranking.around(ranking.count_above(0), _CLASS_SHARE, _FEWEST_BY_CLASS)
             # A class that no row comes near is as good as never predicted.
-            if ranking.count_above(-near.span):
+            if ranking.count_above(-near.span / 4):
                 self._boundaries[int(number)] = near, rival[near.members]
 
     def clauses(self, found: Floats) -> Iterator[Clause]:

@@ -20,7 +20,7 @@ FAR = 8
 """A row has diverged if an output is this many times the largest of the model's, on any row."""
 
 _MOST_SEPARATE_COLUMNS = 32
-_NOISY_ROWS, _MOST_DRAWS = 2000, 8
+_NOISY_ROWS, _NOISY_ELEMENTS, _MOST_DRAWS = 2000, 1 << 18, 8
 """Few rows get several draws of noise, so that luck does not set the allowances."""
 _SEARCH_STEPS, _CLOSE_ENOUGH = 16, 1.1
 
@@ -99,7 +99,8 @@ class Judge:
         """
         exact, rng = self.exact, np.random.default_rng(0)
         alone = replace(self, model=self.meaning.read(exact))
-        draws = min(-(-_NOISY_ROWS // count(exact)), _MOST_DRAWS)
+        affordable = _NOISY_ELEMENTS // sum(values.size for values in exact.values())
+        draws = max(min(-(-_NOISY_ROWS // count(exact)), _MOST_DRAWS, affordable), 1)
         noises = [{k: rng.normal(size=v.shape) for k, v in exact.items()} for _ in range(draws)]
 
         def fitted(sizes: Values) -> Values:

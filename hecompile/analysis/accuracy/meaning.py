@@ -36,7 +36,7 @@ class Decision:
     """Whether only the differences between a position's scores reach the user."""
     is_logit: bool = False
     has_scores: bool = True
-    """False for probabilities, whose own scores belong to another decision."""
+    """False if another decision answers for the scores, as it does for probabilities."""
 
     def scores(self, values: Floats) -> Floats:
         """`[rows, positions, classes]`, in which the highest wins."""
@@ -110,6 +110,11 @@ def read_meaning(interface: Interface, circuit_outputs: Values, task: str | None
             if key not in decisions or decision.is_logit:
                 decisions[key] = decision
 
+    # Where a label and probabilities come from the same scores, the latter answer for them.
+    logits = {decision.source for decision in decisions.values() if decision.is_logit}
+    for key, decision in decisions.items():
+        if decision.source in logits and not decision.is_logit:
+            decisions[key] = replace(decision, has_scores=False)
     scored = set().union(*(tail.reads(d.source) for d in decisions.values() if d.has_scores))
     if task == "regression":
         names = tuple(spec.name for spec in raw)
@@ -165,7 +170,10 @@ class _Tail:
         else:
             yield from earlier
             # Votes are whole numbers, which only the decisions before them can move.
-            if all(decision.is_logit for decision in earlier):
+            is_repeat = _function(step) == "ArgMax" and any(
+                d.is_relative and d.shape[-1] == getattr(step, "width", 0) for d in earlier
+            )
+            if all(decision.is_logit for decision in earlier) and not is_repeat:
                 yield replace(self._decision(spec, step), has_scores=False)
 
     def reads(self, name: str, columns: Indices | None = None) -> set[tuple[str, int]]:

@@ -78,7 +78,7 @@ class Accuracy:
         text = f"{worst} on {self.rows:,} rows"
         if self.diverged:
             text += f", {self.diverged:,} of which diverged"
-        if worst.measured <= worst.limit < worst.forecast:
+        if worst.measured <= worst.limit and worst.forecast > min(worst.limit, 2 * worst.measured):
             text += f", and on other rows that may reach {100 * worst.forecast:.3g}%"
         return text
 
@@ -202,6 +202,11 @@ class Promise:
                 yield compete(names, np.asarray, decision.chosen)
             if width == 2 and decision.has_scores:
                 yield from rank("", np.array([-1.0, 1.0]), True)
+            return
+        if width == 2 and np.allclose(scores[..., 0], -scores[..., 1]):
+            # The two columns of a binary classifier are one score.
+            yield compete(names, _against(1, decision.threshold))
+            yield from rank("", np.array([0.0, 1.0]), True)
             return
         if decision.is_logit and width > 1:
             # Sigmoids may stand for one class against the rest, of which people take the highest.

@@ -39,7 +39,7 @@ class Columns:
         mean = (self._weights * self._expected).sum(axis=(0, 1))
         deviations = (self._weights * (self._expected - mean) ** 2).sum(axis=1)
         variance = deviations.sum(axis=0)
-        self.spread = _floored(np.sqrt(variance), np.abs(mean) * precision, limit)
+        self.spread = _floored(np.sqrt(variance), np.abs(mean), precision, limit)
         is_floored = self.spread**2 > 1.01 * variance
         by_row = deviations / self.spread**2
         self._variance_shares = np.where(is_floored, self._weights.sum(axis=1), by_row)
@@ -85,9 +85,12 @@ class Columns:
         return np.array([values[..., column].ravel()[chosen] for values in (self._expected, found)])
 
 
-def _floored(deviation: Floats, rounding: Floats, limit: float) -> Floats:
-    """No column is held to less than its own rounding. A constant one borrows a neighbour's."""
-    spread = np.maximum(deviation, rounding / limit)
-    varies = deviation > rounding / 64
-    borrowed = spread[varies].min() if varies.any() else spread.max() or 1.0
-    return np.where(varies, spread, np.maximum(spread, borrowed))
+def _floored(deviation: Floats, size: Floats, precision: float, limit: float) -> Floats:
+    """No column is held to less than its own rounding.
+
+    A constant column borrows the least spread beside it. If all are constant, their size serves.
+    """
+    spread = np.maximum(deviation, size * precision / limit)
+    varies = deviation > size * precision / 64
+    borrowed = spread[varies].min() if varies.any() else size[size > 0].min(initial=np.inf)
+    return np.where(varies, spread, np.maximum(spread, borrowed if borrowed < np.inf else 1))

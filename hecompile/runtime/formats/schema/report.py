@@ -55,6 +55,7 @@ class Report(Record):
     values_per_key: int | None
     measured_rows: int
     calibrated: bool
+    server_bytes: int
     request_bytes: int
     response_bytes: int
     evaluation_key_bytes: int
