@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 KEY_BYTES, BLOCK_BYTES = 32, 16
-_PIECE_BYTES = 1 << 16
+_PIECE_BYTES = 1 << 20
 
 
 @cache
