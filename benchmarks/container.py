@@ -90,7 +90,7 @@ def confined(program, folder, kernels):
 
 
 def answers(bench, folder, kernels):
-    """More clients than there is memory for, each with keys of its own, ask twice."""
+    """More clients than the server has room for, each with keys of its own, ask twice."""
 
     def ask(index):
         bench.require_right(connections[index].predict(bench.images[index]), [index])

@@ -190,11 +190,15 @@ def test_an_altered_client_file_cannot_use_an_existing_key(program, client):
 
 def test_keys_outlive_a_retraining_that_keeps_the_parameters(program, client, tmp_path):
     client.save_keys(tmp_path / "keys")
-    retrained = deployed.version(1)
+    retrained = onnx.ModelProto()
+    retrained.CopyFrom(deployed.square_network())
+    weights = onnx.numpy_helper.to_array(retrained.graph.initializer[2])
+    retrained.graph.initializer[2].CopyFrom(onnx.numpy_helper.from_array(-weights, "c"))
+    retrained = hecompile.compile(retrained, batch_size=4, parameters_from=program)
     retrained.save(tmp_path)
     moved = Client.load(tmp_path / "client.hec", tmp_path / "keys")
     server = retrained.server(tmp_path / "keys/evaluation.key")
-    assert_right(moved.decrypt(server.run(moved.encrypt(rows(2)))) - 1, rows(2))
+    assert_right(-moved.decrypt(server.run(moved.encrypt(rows(2)))), rows(2))
     with pytest.raises(FileError, match="another program"):
         server.run(client.encrypt(rows(2)))
 

@@ -83,12 +83,7 @@ class ProgramFile(StoredFile):
     @cached_property
     def key_parameters(self) -> str:
         """A digest of all that keys depend on. Programs that agree in it can share their keys."""
-        content = json.dumps(
-            [
-                self.contract.backend,
-                getattr(self.client_scheme, "key_parameters", lambda: self.header.program)(),
-            ]
-        )
+        content = json.dumps([self.contract.backend, self.client_scheme.key_parameters()])
         # Programs of format 1 hold no digest of their circuit.
         circuit, public = self.header.circuit, islice(self.blocks, _CIRCUIT)
         if circuit and _digest(public, circuit) != self.header.program:

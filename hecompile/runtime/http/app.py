@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hecompile.common.disk import Spool
-from hecompile.common.resources import available_memory
+from hecompile.common.resources import available_memory, total_memory
 from hecompile.errors import Error, FileError, ResourceError
 from hecompile.runtime.formats.container import Reader
 from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey, Request
@@ -143,7 +143,7 @@ class _Routes:
 
         self.access.require_admin(call)
         async with self._loading:  # Beside the backlog, so that no request waits for it.
-            limit = self.deployment.body_bytes
+            limit = total_memory() // 2
             size = _declared_size(call, limit, "give the server more memory")
             await asyncio.to_thread(self.deployment.make_room_for_upload, size)
             if size > available_memory():

@@ -15,7 +15,7 @@ from hecompile.runtime.http.versions import UnknownVersionError, Version, Versio
 from hecompile.runtime.server import Server
 
 _MOST_KEYS, _VERSIONS = 32, 3
-_KEYS_SHARE = _BODIES_SHARE = 1 / 4
+_KEYS_SHARE, _BODIES_SHARE = 1 / 4, 1 / 8
 _SPARE_BYTES = 64 << 20
 
 log = logging.getLogger("hecompile")
@@ -48,16 +48,22 @@ class Deployment:
 
     @property
     def max_keys(self) -> int:
-        """The setting, or else what fits in a share of the memory, on the host and the device."""
-        if self.settings.max_keys:
-            return self.settings.max_keys
-        fitting, is_cpu = [_MOST_KEYS], self.settings.device == "cpu"
-        for version in self.versions.held:
-            on_device = version.needs.key_bytes
-            on_host = version.key_file_bytes + on_device * is_cpu
-            for free, each in ((self._host_bytes, on_host), (self._device_bytes, on_device)):
-                fitting.append(int(free * _KEYS_SHARE / max(each, 1)))
-        return max(1, min(fitting))
+        """The setting, or what fits in a share of the host's memory, and of a GPU's."""
+        on_host = _fitting(self._host_bytes, [v.key_file_bytes for v in self.versions.held])
+        is_cpu = self.settings.device == "cpu"
+        return self.settings.max_keys or (on_host if is_cpu else min(on_host, self._max_bindings))
+
+    @property
+    def _max_bindings(self) -> int:
+        """How many of the keys stay expanded. The others are expanded again when they are used."""
+        sizes = [version.needs.key_bytes for version in self.versions.held]
+        return self.settings.max_keys or _fitting(self._device_bytes, sizes)
+
+    @property
+    def _spare_bytes(self) -> int:
+        """What must stay free on the host for the requests that may yet arrive."""
+        places = self.settings.workers + self.settings.max_queue
+        return _SPARE_BYTES + min(self.body_bytes, places * self.versions.newest.chunk_bytes)
 
     def load(self, program: ServerProgram) -> str:
         """Make `program` the newest version. Requests under way end on the version they began."""
@@ -71,7 +77,7 @@ class Deployment:
 
     def make_room_for_upload(self, size: int) -> None:
         working = self.versions.newest.needs.working_bytes * (self.settings.device == "cpu")
-        self._free_until(lambda: available_memory() >= size + working + _SPARE_BYTES)
+        self._free_until(lambda: available_memory() >= size + working + self._spare_bytes)
 
     def add_key(self, key: EvaluationKey) -> None:
         version = next((v for v in reversed(self.versions.held) if key.fits(v.file)), None)
@@ -124,8 +130,10 @@ class Deployment:
 
         def has_room() -> bool:
             needs = program.server_scheme.memory_needs(device)
-            return needs.free_bytes >= needs.working_bytes + needs.key_bytes + _SPARE_BYTES
+            spare = self._spare_bytes if device == "cpu" else _SPARE_BYTES
+            return needs.free_bytes >= needs.working_bytes + needs.key_bytes + spare
 
+        self.keys.unbind_beyond(self._max_bindings - 1, spared=held)
         self._free_until(has_room, spared=held)
         binding = binding or Binding(version, Server(program, held.key, device, self._threads))
         held.binding = binding
@@ -135,3 +143,8 @@ class Deployment:
         """Drop what is cheapest to get back first. With nothing left to drop, the work goes on."""
         while not has_room() and (self.keys.unbind(spared) or self.keys.evict(spared)):
             gc.collect()
+
+
+def _fitting(free_bytes: int, sizes: Sequence[int]) -> int:
+    """How many keys of the largest of `sizes` fit in their share of the memory."""
+    return max(1, min(_MOST_KEYS, int(free_bytes * _KEYS_SHARE / max(1, *sizes))))

@@ -67,6 +67,12 @@ class KeyCache:
                 return True
         return False
 
+    def unbind_beyond(self, count: int, spared: HeldKey) -> None:
+        """Leave at most `count` bindings besides that of `spared`: those used last."""
+        bound = [held for held in self.all() if held.binding and held is not spared]
+        for held in bound[: max(0, len(bound) - count)]:
+            held.binding = None
+
     def unbind(self, spared: HeldKey | None = None) -> bool:
         """Drop the binding unused for longest, if there is one. It is made again when needed."""
         for held in self.all():

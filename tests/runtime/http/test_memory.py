@@ -73,6 +73,16 @@ def test_expanded_keys_make_room_for_another_and_need_no_new_upload(monkeypatch)
         assert metric(service, "key_uploads_total") == 2
 
 
+def test_more_keys_are_held_than_stay_expanded(monkeypatch):
+    needing(monkeypatch, key_bytes=GB, free_bytes=8 * GB)
+    with serving() as service:
+        clients = [deployed.program().client() for _ in range(3)]
+        for client in clients * 2:
+            assert_right(hecompile.query(service.url, rows(1), client), rows(1))
+        assert [bool(held.binding) for held in service._deployment.keys.all()] == [0, 1, 1]
+        assert metric(service, "key_uploads_total") == 3
+
+
 def test_waiting_bodies_are_bounded_in_bytes_but_one_always_has_a_place():
     backlog = Backlog(workers=1, max_queue=32, max_bytes=100)
     with backlog.place(500), pytest.raises(HTTPException, match="busy"), backlog.place(1):
