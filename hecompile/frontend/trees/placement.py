@@ -14,6 +14,7 @@ from scipy.optimize import linear_sum_assignment
 
 from hecompile.common.arrays import Indices
 from hecompile.ir.factors import Matrix
+from hecompile.runtime.interface.grid import BASE
 
 BLOCK = 1 << 13
 """The slots of a ciphertext, at the least. No rule reaches from one block into the next."""
@@ -53,7 +54,12 @@ def place_evenly(reads: Matrix, features: Indices) -> Placement:
     least = _most_in_a_rule(reads, features)
     sent = np.resize(np.arange(len(least)), round_up(len(least)))
     reach = max(_LEAST_REACH, len(sent) * int(least.max()))
-    return Placement(sent, np.arange(len(sent)), *_place(reads, features, sent, reach))
+    # A longer reach takes more diagonals but fewer copies, which pays if it halves the vectors.
+    options = (
+        Placement(sent, np.arange(len(sent)), *_place(reads, features, sent, reach * n // 2))
+        for n in (2, 3, 4)
+    )
+    return min(options, key=lambda option: max(round_up(option.size), BASE * option.width))
 
 
 def place_by_demand(reads: Matrix, features: Indices) -> Placement:
