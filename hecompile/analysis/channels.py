@@ -15,6 +15,7 @@ from hecompile.ir.graph import Add, Function, Input, Linear, Maximum, Multiply, 
 
 WIDE_INPUT = 256
 """From this many elements on, an input is taken to hold one kind of measurement, as images do."""
+_SORTED_VALUES, _PROBED_VALUES = 1 << 12, 1 << 16
 _PROBES = np.array([-37.3, -3.1, -0.71, -0.013, 0.017, 0.59, 2.9, 41.7])
 
 
@@ -70,10 +71,15 @@ def channel_range(values: Floats, channel: Indices) -> tuple[Floats, Floats]:
     return low, high
 
 
-def variants(node: Function) -> Indices:
-    """The same number for the elements on which the function acts alike."""
+def variants(node: Function, rows: Floats | None = None) -> Indices:
+    """The same number for the elements on which the function acts alike, on `rows` too."""
+    probes = _PROBES
+    if rows is not None:
+        seen = np.sort(rows.ravel()[:: max(1, rows.size // _SORTED_VALUES) | 1])
+        count = int(np.clip(_PROBED_VALUES // node.size, 8, 256))
+        probes = np.union1d(probes, seen[np.linspace(0, len(seen) - 1, count).astype(np.int64)])
     with np.errstate(all="ignore"):
-        values = np.nan_to_num(node.function(np.outer(_PROBES, np.ones(node.size))), nan=np.pi)
+        values = np.nan_to_num(node.function(np.outer(probes, np.ones(node.size))), nan=np.pi)
     if (values == values[:, :1]).all():
         return np.zeros(node.size, np.int64)
     return np.unique(values, axis=1, return_inverse=True)[1].ravel()

@@ -6,6 +6,7 @@ way out before it lifts that mean, so each fit reaches that much further than it
 """
 
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 from scipy import sparse
@@ -46,7 +47,7 @@ class Alarm:
     def powers(self, source: str, shape: tuple[int, ...]) -> Polynomial:
         coefficients = np.zeros((1, self.power + 1))
         coefficients[0, -1] = 1
-        return Polynomial(source, coefficients, np.zeros(np.prod(shape), np.int64), shape=shape)
+        return Polynomial(source, coefficients, np.zeros(prod(shape), np.int64), shape=shape)
 
     def mean(self, source: str, size: int) -> Linear:
         weights = sparse.csr_array(np.full((1, size), 1 / self.divisor))

@@ -161,7 +161,7 @@ class _Approximator(Layerwise):
 
     def _function(self, name: str, node: Function, degree: Degree) -> Node:
         """`name` is that of the model's node: this function, or the maximum that it is part of."""
-        channel = numbered(self._channels[node.source], variants(node))
+        channel = numbered(self._channels[node.source], variants(node, self.values[node.source]))
         function, stages = by_channel(node, channel), stages_of(degree)
         seen = self._seen(name, node.source, channel)
         alarm: Alarm | None = None
