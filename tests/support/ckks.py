@@ -2,24 +2,20 @@
 
 import numpy as np
 
-from hecompile.backends.ckks.bootstrap.standalone import bootstrap_only
-from hecompile.backends.ckks.lower import Lowering
+from hecompile.backends.ckks.lower import Lowering, lower
 from hecompile.backends.ckks.planner import Planner
-from hecompile.backends.ckks.precision.modulus_chain import PrimePicker
 from hecompile.backends.ckks.precision.stages import Margins
 from hecompile.backends.ckks.search import best
 from hecompile.backends.target import Target
-from hecompile.circuits.ckks.client import KeyHolder
+from hecompile.circuits.ckks.client import KeyHolder, make_secret
 from hecompile.circuits.ckks.evaluator import Evaluator
+from hecompile.circuits.ckks.instructions import Circuit
 from hecompile.circuits.ckks.machine import Machine
 from hecompile.crypto.ring.cpu.device import CpuDevice
 from hecompile.crypto.ring.ring import Ring
-from hecompile.crypto.rlwe import sampling as randomness
+from hecompile.runtime.formats.records import restore
 
-
-def make_ring(degree, prime_bits, special_bits):
-    picker = PrimePicker(degree)
-    return Ring(degree, *(tuple(map(picker.below, bits)) for bits in (prime_bits, special_bits)))
+make_ring = Ring.of_bits
 
 
 def column(primes):
@@ -49,7 +45,7 @@ def target_for(samples, **options):
 def run_encrypted(circuit, inputs, device=None):
     """Any number of rows, chunk by chunk. Skips the security check, so that rings may be tiny."""
     parameters = circuit.parameters
-    holder = KeyHolder(parameters, {"secret": randomness.ternary(parameters.ring.degree)})
+    holder = KeyHolder(parameters, make_secret(parameters))
     evaluator = Evaluator(Machine(circuit, device or CpuDevice(2)), dict(holder.evaluation_key()))
     parts, total = [], len(next(iter(inputs.values())))
     for start in range(0, total, parameters.rows):
@@ -59,10 +55,11 @@ def run_encrypted(circuit, inputs, device=None):
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
+def circuit_for(graph, samples, **options):
+    return restore(Circuit, lower(graph, target_for(samples, **options)).server)
+
+
 def circuit_in_frame(graph, target, frame, limit):
     """The cheapest circuit without bootstraps in a given ring, which may be far too small."""
     planner = Planner(Lowering(graph, target).problems[0])
     return best(planner.leveled(frame, limit, Margins(1.0))).build().circuit
-
-
-refresh_only = bootstrap_only

@@ -114,14 +114,14 @@ class Plan:
         def room(limbs: int) -> float:
             return log2(prod(self.chain.ring.basis(limbs))) - log2(shape.scale)
 
+        limbs = shape.limbs
+        # Spare limbs mostly serve to keep a diverged row from voiding the rest of its chunk.
+        if bootstraps or self.frame.rows == 1 or self.problem.is_proven:
+            needed = sizes.headroom(sizes.ample_limit, layout, stride)
+            limbs = next((n for n in range(1, limbs) if room(n) >= needed), limbs)
         # A large value disturbs the rows that it touches, and a bootstrap distorts it.
         is_strict = bootstraps or self.frame.in_runs
-        limit = sizes.least_limit if is_strict else sizes.limit(room(shape.limbs), layout, stride)
-        limbs = shape.limbs
-        # Spare limbs only serve to keep a diverged row from voiding the rest of its chunk.
-        if bootstraps or self.frame.rows == 1 or self.problem.is_proven:
-            while limbs > 1 and room(limbs - 1) >= sizes.headroom(limit, layout, stride):
-                limbs -= 1
+        limit = sizes.least_limit if is_strict else sizes.limit(room(limbs), layout, stride)
         return c.Port(layout.elements(), value.unit, limbs, shape.scale), 2.0**limit
 
     def _parameters(self, main: c.Block, bootstrap: c.BootstrapProcedure | None) -> c.Parameters:

@@ -5,7 +5,7 @@ tiny and huge weights need no care, and why weights that are powers of two stay 
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -112,6 +112,7 @@ class _Translator:
         self._uses = graph.use_counts()
         nodes = graph.nodes.values()
         self._fitted = {node.source for node in nodes if isinstance(node, Polynomial)}
+        self._fitted |= {part for name in self._fitted for part in self._series_within(name)}
         products = [node for node in nodes if isinstance(node, Multiply)]
         self._gates = {s for node in products if node.left != node.right for s in node.sources}
         self._open: dict[str, _Sum] = {}
@@ -135,6 +136,15 @@ class _Translator:
             self._channel[name] = self._open[name].channel
             if self._uses[name] > 1:
                 self.close(name)
+
+    def _series_within(self, name: str) -> Iterator[str]:
+        """The polynomials that a node only adds up. A sum has the unit of its products."""
+        match node := self._graph.nodes[name]:
+            case Polynomial():
+                yield name
+            case Add() | Linear(factors=()):
+                for source in node.sources:
+                    yield from self._series_within(source) if self._uses[source] == 1 else ()
 
     def _is_near_one(self, name: str) -> bool:
         """Products that are summed need equal units, so gates and states keep theirs at 1."""

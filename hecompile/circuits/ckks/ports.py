@@ -82,30 +82,42 @@ def largest_coefficient(parameters: Parameters, name: str) -> float:
     return float(np.clip(OVERFLOW * modulus / port.scale, limit, _DECODABLE * limit))
 
 
+def _exceeds(parameters: Parameters, slots: Slots) -> Flags:
+    """The rows that have a slot beyond its output's limit."""
+    within = [np.abs(slots[n].real) <= limit for n, limit in parameters.limits.items()]
+    return np.asarray(~np.all([each.all(axis=(0, 1)) for each in within], axis=0))
+
+
 def diverged(parameters: Parameters, slots: Slots) -> Flags:
-    """The rows whose own slots are out of bounds."""
-    sound = []
+    """The rows with an output beyond its limit, or with much where there should be nothing."""
+    flags = _exceeds(parameters, slots)
     for name, port in parameters.outputs.items():
-        limit = parameters.limits[name]
-        bounds = np.where(port.elements >= 0, limit, limit * STRAY)[:, :, None]
-        sound.append((np.abs(slots[name].real) <= bounds).all(axis=(0, 1)))
+        stray = parameters.limits[name] * STRAY
+        flags |= (np.abs(slots[name].real[port.elements < 0]) > stray).any(axis=0)
         if np.iscomplexobj(slots[name]):
-            sound.append((np.abs(slots[name].imag) <= limit * STRAY).all(axis=(0, 1)))
-    return np.asarray(~np.all(sound, axis=0))
+            flags |= (np.abs(slots[name].imag) > stray).any(axis=(0, 1))
+    return flags
 
 
-def spoiled(parameters: Parameters, flags: Flags) -> Flags:
+def spoiled(parameters: Parameters, slots: Slots) -> Flags:
     """The diverged rows of whole chunks, and the rows that those may have disturbed.
 
     A weight of zero is a little noisy. Rows in runs meet their neighbours through such weights,
     and in a bootstrap every row meets every other.
     """
-    chunks = flags.reshape(-1, parameters.rows)
+
+    def with_neighbours(flags: Flags) -> Flags:
+        chunks = flags.reshape(-1, parameters.rows)
+        return (chunks | np.roll(chunks, 1, axis=1) | np.roll(chunks, -1, axis=1)).ravel()
+
+    flags = diverged(parameters, slots)
     if parameters.bootstraps:
-        return np.repeat(chunks.any(axis=1), parameters.rows)
-    if parameters.has_rows_in_runs:
-        chunks = chunks | np.roll(chunks, 1, axis=1) | np.roll(chunks, -1, axis=1)
-    return chunks.ravel()
+        return np.repeat(flags.reshape(-1, parameters.rows).any(axis=1), parameters.rows)
+    if not parameters.has_rows_in_runs:
+        return flags
+    # A row within its limits that has only been disturbed is too small to disturb the next.
+    disturbed = with_neighbours(_exceeds(parameters, slots))
+    return disturbed | with_neighbours(flags & ~disturbed)
 
 
 def answers(parameters: Parameters, slots: Slots, lost: Flags) -> Values:
@@ -126,5 +138,5 @@ def decode(parameters: Parameters, coefficients: Mapping[str, Floats], rows: int
         gap = parameters.ring.slots // (period * parameters.rows)
         slots[name] = by_feature(parameters, encoding.to_slots(scaled[:, ::gap]), period)
         is_void |= not np.abs(scaled).max() <= largest_coefficient(parameters, name)
-    lost = spoiled(parameters, diverged(parameters, slots)) | is_void
+    lost = spoiled(parameters, slots) | is_void
     return answers(parameters, slots, lost[:rows])

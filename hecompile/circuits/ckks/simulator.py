@@ -227,7 +227,7 @@ def _lost_in_chunks(circuit: c.Circuit, inputs: Values, slots: ports.Slots) -> p
         padding = _Simulation(circuit, row, total, 0, is_noisy=True).outputs(0, 1)
         slots = {n: np.dstack([slots[n], padding[n].repeat(missing, axis=2)]) for n in slots}
     void = np.repeat(_overflows(parameters, slots), parameters.rows)
-    return (ports.spoiled(parameters, ports.diverged(parameters, slots)) | void)[:total]
+    return (ports.spoiled(parameters, slots) | void)[:total]
 
 
 def simulate(

@@ -22,6 +22,8 @@ from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.translate import Network
 from hecompile.crypto.ckks.plaintexts import plain_length
 
+_ARRANGED_KEY_WEIGHT = 8
+"""Arranged networks fill their ring's modulus, which leaves few special primes and large keys."""
 _BEAM = 6
 _SPARSEST = 64  # slots for each element, past which a layout of many ciphertexts is not tried
 
@@ -48,11 +50,15 @@ class _State:
 
 
 def schedule_terms(
-    patterns: list[DiagonalPattern], prices: PriceList, limbs: int, special: int
+    patterns: list[DiagonalPattern],
+    prices: PriceList,
+    limbs: int,
+    special: int,
+    key_weight: float = 1,
 ) -> Schedule:
     """The cheapest rotations for an operation's terms, at these prices."""
     giant = prices.giant(limbs, special)
-    key = prices.key_bytes(limbs, special) * costs.KEY_BYTE
+    key = key_weight * prices.key_bytes(limbs, special) * costs.KEY_BYTE
     hoist = prices.decompose(limbs, special) + prices.switch(limbs, special)
     product = prices.products(1, 0, 2, special, 0) - prices.products(0, 0, 2, special, 0)
     seconds = (prices.switch(limbs, special), key, hoist, product)
@@ -132,7 +138,8 @@ class _Search:
             find_pattern(reader or weights, source, target)
             for (_, weights), (source, reader) in zip(operation.terms, sources, strict=True)
         ]
-        schedule = schedule_terms(patterns, prices, limbs, special)
+        weight = _ARRANGED_KEY_WEIGHT if operation.node in self._network.arranged else 1
+        schedule = schedule_terms(patterns, prices, limbs, special, weight)
         is_complex = any(reader and reader.matrix.dtype.kind == "c" for _, reader in sources)
         folds = len(schedule.folds) + is_complex
         turns = len(schedule.giants) - (schedule.giants[0] == 0) + folds

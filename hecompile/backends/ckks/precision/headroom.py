@@ -67,6 +67,11 @@ class OutputRange:
     def wants_empty_slots(self) -> bool:
         return self.bound > self.least_limit + _WORTH_SPREADING
 
+    @property
+    def ample_limit(self) -> int:
+        """The limit past which more room is not worth a longer response."""
+        return max(self.least_limit, self.most_limit - _FITTED_ROOM)
+
     def headroom(self, limit: float, layout: Layout, stride: int) -> float:
         """The bits that the modulus needs above the scale, for a limit of `limit` bits."""
         holds_all = max(self.bound + 1, limit + 1.5)
