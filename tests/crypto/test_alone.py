@@ -1,7 +1,9 @@
 """`hecompile.crypto` is usable with no circuit."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -36,3 +38,10 @@ def test_it_imports_nothing_above_it_and_not_seal():
     names = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     packages = {name.split(".")[1] for name in names if name.startswith("hecompile.")}
     assert packages == {"crypto", "common", "errors"} and "seal" not in names
+
+
+def test_the_manuals_examples_run():
+    page = (Path(__file__).parents[2] / "docs/cryptography.md").read_text()
+    blocks = re.findall(r"(?s)```python\n(.*?)```", page)
+    assert len(blocks) == 2 and all("assert" in block for block in blocks)
+    exec("".join(blocks), {})

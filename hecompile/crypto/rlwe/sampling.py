@@ -1,4 +1,4 @@
-"""Every secret, error term and seed. No other module draws what has to be unpredictable.
+"""Every secret, error term and seed of the lattice cryptography.
 
 Each call reads AES-256-CTR under a new key from `secrets`. No state outlives a call, so neither
 threads nor forked processes can share any, and no caller can choose a seed.
