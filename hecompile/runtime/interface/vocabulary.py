@@ -1,5 +1,6 @@
 """The words that a model knows in a column of text, and how a user's cell becomes one of them."""
 
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,13 +24,13 @@ class Vocabulary:
         return {word: place for place, word in enumerate(self.words)}
 
     def from_cell(self, cell: str) -> str:
-        """A cell of a table, in which padding means nothing and `NA` is a missing value."""
+        """A cell of a table, in which spacing means nothing and `NA` is a missing value."""
         if not self.words:
             return cell
         if cell in self.places:
             return self.words[self.places[cell]]  # One object serves every row.
-        bare = cell.strip()
-        return self._unpadded.get(bare, self.gap if bare in _GAP_SPELLINGS else bare)
+        plain = _plain(cell)
+        return self._by_plain.get(plain, self.gap if plain in _GAP_SPELLINGS else plain)
 
     def from_number(self, number: Any) -> str | None:
         """A code such as 007 that has been parsed as a number. None if no word is a number."""
@@ -38,8 +39,8 @@ class Vocabulary:
         return self._numerals.get(number, str(number)) if self._numerals else None
 
     @cached_property
-    def _unpadded(self) -> dict[str, str]:
-        return {word.strip(): word for word in sorted(self.words, key=len, reverse=True)}
+    def _by_plain(self) -> dict[str, str]:
+        return {_plain(word): word for word in sorted(self.words, key=len, reverse=True)}
 
     @cached_property
     def _numerals(self) -> dict[float, str]:
@@ -48,3 +49,8 @@ class Vocabulary:
             with suppress(ValueError):
                 numerals[float(word)] = word
         return numerals
+
+
+def _plain(text: str) -> str:
+    """Without the differences that a reader cannot see."""
+    return " ".join(unicodedata.normalize("NFC", text).split())

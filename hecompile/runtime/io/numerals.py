@@ -21,12 +21,14 @@ _SPELLINGS = {
     )
     for mark, group in _OTHER.items()
 }
+_TO_ASCII = {0x2212: ord("-")} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+"""The minus sign, and the full-width forms of East Asian keyboards."""
 _ENOUGH_VOTES = 50
 
 
 def number(cell: str, mark: str) -> float | None:
     """The cell's value if `mark` is the decimal mark: NaN for a gap, None if it is no number."""
-    text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
+    text = cell.strip().lower().translate(_TO_ASCII)
     if text in MISSING:
         return np.nan
     if _SPELLINGS[mark].fullmatch(text) or text.lstrip("+-") in ("inf", "infinity"):
@@ -84,7 +86,8 @@ class Numerals:
         if "_" not in text and _OTHER[mark] not in text:
             plain = cells if mark == "." else text.replace(",", ".").split("\0")
             with suppress(ValueError):  # Nearly always the numbers are plain, and parse in bulk.
-                return np.array([float(cell or "nan") for cell in plain]), []
+                filled = plain if all(plain) else [cell or "nan" for cell in plain]
+                return np.fromiter(map(float, filled), np.float64, len(filled)), []
         values = {cell: self._value(cell, mark) for cell in set(cells)}
         if self._grouped and self._contrary:
             raise _ambiguous(self._grouped, f", since {self._contrary!r} has the other mark")

@@ -117,8 +117,10 @@ def _opened(path: Path) -> Iterator[IO[str]]:
 
 def _texts(file: IO[str]) -> Iterator[str]:
     while text := file.readline(_LONGEST_LINE):
-        if "\0" in text or len(text) == _LONGEST_LINE:
-            raise InputError(_NOT_UTF8)
+        if "\0" in text:
+            raise InputError(f"it holds NUL bytes, so {_NOT_UTF8}")
+        if len(text) == _LONGEST_LINE:
+            raise InputError(f"it has a line of over {_LONGEST_LINE >> 20} MiB; save it as .npy")
         yield text
 
 

@@ -42,6 +42,7 @@ def read(tmp_path):
         "a,b,c\nkg,%,1/s\n1.5,-2,1300.25\n0,4,0.125\n",
         "a,b,c\n,[m],\n1.5,-2,1300.25\n0,4,0.125\n",
         "Body,,Heart\na,b,c\n1.5,-2,1300.25\n0,4,0.125\n",
+        "\uff11\uff0e\uff15,\uff0d2,1300.25\n0,4,0.125\n",
         "1.5e0 -2 1300.25\n  0   4 0.125\n",
     ],
 )
@@ -81,6 +82,7 @@ def saved(tmp_path, text, name="rows.csv"):
         ("a,b,c\n1,2,3\n1,2,3\nSource: us\n", 2, "footer"),
         ("a,b,c\n1,2,3\na,b,c\n1,2,3\n", 1, "line 3 repeats the header"),
         ("1.5;2;3\n1,0;2,0;3\n1;2;3,0\n", 0, "with ',' as its decimal mark"),
+        (",a,b,c\nx,1,2,3\nTotal,1,2,3\nTotal,2,4,6\n", 2, "line 4 holds totals"),
         ("1,2,3\n1_0,2,3\n1,2,3\n", 1, "line 2, column 1"),
     ],
 )
@@ -158,7 +160,7 @@ MIXED = [
     "text",
     [
         'home-type,code,pay\n rent,007,1.5\n"own, flat",1.50,2\n,7,3\nNA,N/A,4\n',
-        "Loans; all\n\nPay;Label;Code;Home type\nEUR;;;\n1,5;a;007;rent\n2;b;1.50;own, flat\n"
+        "Loans; all\n\nPay;Label;Code;Home type\nEUR;;;\n1,5;a;007;rent\n2;b;1.50;own,\xa0flat\n"
         "3;c;7;NULL\n4;d;;NA\n",
         'rent, 007, 1.5\n"own, flat", "1.50", 2\nN/A , 7 , 3\nNA, , 4\n',
     ],
@@ -185,7 +187,10 @@ DOCUMENTS = ["Good; very, very good", '"Bad" film', "NA", "1,5"]
         ("a.txt", "\n".join(DOCUMENTS)),
         ("a.csv", 'review\nGood; very, very good\n"""Bad"" film"\nNA\n"1,5"\n'),
         ("a.csv", 'y,Review\n1,"Good; very, very good"\n0,"""Bad"" film"\n1,NA\n0,"1,5"\n'),
-        ("a.tsv", 'review\ty\nGood; very, very good\t1\n"""Bad"" film"\t0\nNA\t1\n1,5\t0\n'),
+        (
+            "a.tsv",
+            'review\ty\n\tstars\nGood; very, very good\t1\n"""Bad"" film"\t0\nNA\t1\n1,5\t0\n',
+        ),
     ],
 )
 def test_documents_are_read_as_they_are(tmp_path, name, text):
