@@ -21,7 +21,7 @@ from hecompile.frontend.operators.registry import ML, Call, operator
 from hecompile.frontend.trees.ensemble import Ensemble, floats, read_by_ids, read_by_positions
 from hecompile.frontend.trees.scores import sum_of_leaves
 
-_BECOMES = "Products of the client's comparisons against a grid, and a dense layer"
+_BECOMES = "Comparisons with the digits that the client sends, rules, and a weighted sum"
 _COMBINE: dict[str, np.ufunc] = {
     "AVERAGE": np.add,
     "SUM": np.add,
@@ -30,6 +30,7 @@ _COMBINE: dict[str, np.ufunc] = {
 }
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 _SILENCED = -1e3
+_WHOLE_SHARE = 0.95
 
 
 @operator("TreeEnsemble", _BECOMES, ML)
@@ -55,7 +56,8 @@ def tree_ensemble_classifier(call: Call) -> list[Value]:
     leaves, base = np.nan_to_num(ensemble.leaves), np.pad(base, (0, len(labels) - len(base)))
     if len(labels) != 2:
         scores = _class_scores(call, ensemble, leaves, base)
-        return [best_label(scores, labels), _transformed(kind, scores, leaves)]
+        label = best_label(scores, labels) if base.any() else _winner(scores, leaves, labels)
+        return [label, _transformed(kind, scores, leaves)]
 
     are_shares = voted.sum() == 1 and leaves.min() >= 0
     has_two_bases = len(floats(call, "base_values")) == 2
@@ -87,18 +89,22 @@ def _side(score: Tensor, is_share: bool, leaves: Floats, labels: NDArray[Any]) -
     return label_at(apply("Greater", score, threshold), labels)
 
 
+def _winner(scores: Tensor, leaves: Floats, labels: NDArray[Any]) -> Tensor:
+    if vote := _vote(leaves):
+        # Whole votes often tie. The client counts them in halves, so that noise breaks no tie.
+        scores = encrypted(apply("Round", multiply(scores, 2 / vote)))
+    return best_label(scores, labels)
+
+
 def _class_scores(call: Call, ensemble: Ensemble, leaves: Floats, base: Floats) -> Tensor:
-    scores = as_scores(sum_of_leaves(call, ensemble, leaves, base))
-    if base.any() or not (vote := _vote(leaves)):
-        return scores
-    # Whole votes often tie. The client counts them, so that noise does not break the tie.
-    return encrypted(multiply(apply("Round", multiply(scores, 1 / vote)), vote))
+    return as_scores(sum_of_leaves(call, ensemble, leaves, base))
 
 
 def _vote(leaves: Floats) -> float | None:
-    """What one tree's vote is worth, if every leaf gives all or nothing."""
-    values = np.unique(leaves[leaves != 0])
-    return float(values[0]) if len(values) == 1 and values[0] > 1e-5 else None
+    """What one tree's vote is worth, if nearly every leaf gives all or nothing."""
+    vote = float(leaves.max())
+    is_whole = np.count_nonzero(leaves == vote) >= _WHOLE_SHARE * np.count_nonzero(leaves)
+    return vote if is_whole and vote > 1e-5 and leaves.min() >= 0 else None
 
 
 def _regressed(kind: str, scores: Tensor, ensemble: Ensemble) -> Value:
