@@ -16,7 +16,7 @@ from hecompile.runtime.report import LayerReport
 from tests.support.frontend import model
 from tests.support.networks import normal, two_layers
 
-STORED = Path(__file__).parents[1] / "runtime/stored"
+STORED = Path(__file__).parents[1] / "runtime/stored/1/network"
 HOSTILE = '"><script>go()</script>'
 
 
