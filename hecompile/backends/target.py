@@ -24,6 +24,9 @@ class Target:
     allowances: Mapping[str, Floats] = field(default_factory=dict)
     """For each circuit output, the RMS error that encryption noise and weight rounding may add
     to each column, on rows like the samples. By default, a ten-thousandth of its largest value."""
+    rounding: Mapping[str, Floats] = field(default_factory=dict)
+    """The steps that each column of these outputs will be rounded to. The noise that depends on
+    the key stays so far below them that one key is good for two batches."""
     proven: Mapping[str, Bounds] | None = None
     """Bounds of the graph's nodes, at least of those behind its outputs, that hold for every row
     that the client lets through. With them, no such row overflows, is flagged or spoils another."""

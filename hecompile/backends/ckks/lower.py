@@ -16,6 +16,7 @@ from hecompile.backends.ckks.search import Search, best
 from hecompile.backends.target import Lowered, Target
 from hecompile.circuits.ckks.instructions import Parameters
 from hecompile.circuits.ckks.verify import check_parameters
+from hecompile.common.arrays import Values
 from hecompile.crypto.ring.profile import CPU, DeviceProfile
 from hecompile.errors import FileError
 from hecompile.ir.graph import Graph
@@ -30,9 +31,19 @@ _FAR_CHEAPER = 10
 
 @dataclass(frozen=True)
 class _Trial:
+    """A plan that has been built and simulated."""
+
     plan: Plan
     built: PricedCircuit
     error: SimulatedError
+    key_noise: Values
+    key_excess: float
+    """The worst column's key-dependent noise, as a multiple of what it may be."""
+
+    @property
+    def miss(self) -> tuple[float, float]:
+        """By what factors its error and its key-dependent noise are too large; 1 if not at all."""
+        return max(1, self.error.excess / _ACCEPTED), max(1, self.key_excess)
 
 
 class Lowering:
@@ -59,7 +70,11 @@ class Lowering:
 
     def _try(self, plan: Plan) -> _Trial:
         built = plan.build()
-        return _Trial(plan, built, self.samples.error(built.circuit))
+        error = self.samples.error(built.circuit)
+        noise = self.samples.key_noise(built.circuit, error)
+        allowed = self.samples.key_allowances(plan.chain.ring.degree)
+        excess = max((float((noise[name] / a).max()) for name, a in allowed.items()), default=0)
+        return _Trial(plan, built, error, noise, excess)
 
     def _with_earlier_keys(self, cheapest: Plan) -> _Trial | None:
         if self._target.earlier is None:
@@ -72,24 +87,32 @@ class Lowering:
         plans = chain.from_iterable(plans_like(earlier, problem) for problem in self.problems)
         cheap = (plan for plan in plans if plan.sketch.cost <= _REUSE_COST * cheapest.sketch.cost)
         trials = map(self._try, islice(cheap, _REUSE_TRIALS))
-        return next((trial for trial in trials if trial.error.excess <= 1), None)
+        return next(
+            (trial for trial in trials if max(trial.error.excess, trial.key_excess) <= 1), None
+        )
 
     def _trials(self, plan: Plan | None) -> Iterator[_Trial]:
         """Plans with ever wider margins, for as long as those help."""
         margins, small_steps, large_steps, previous = Margins(), 0, 0, None
         while plan and plan.fits and large_steps < _LARGE_STEPS:
             yield (trial := self._try(self._searches[plan.problem].with_spare_bits(plan, margins)))
-            miss, way = trial.error.excess / _ACCEPTED, plan.bootstrapping
-            if way and previous and miss > previous / 1.5 and (way.iterates or plan.excess):
+            (miss, key_miss), way = trial.miss, plan.bootstrapping
+            worst = max(miss, key_miss)
+            if way and previous and worst > previous / 1.5 and (way.iterates or plan.excess):
                 return
+            if miss == 1:
+                margins = replace(margins, key_bits=margins.key_bits + log2(key_miss) + 0.25)
+                large_steps += 1
             # How scalar weights round is partly luck, so a miss is first tried again close by.
-            if plan.frame.features == 1 and small_steps < _SMALL_STEPS:
-                bits, small_steps = log2(miss) / 2 + 0.1, small_steps + 1
+            elif plan.frame.features == 1 and small_steps < _SMALL_STEPS:
+                margins = replace(margins, bits=margins.bits + log2(miss) / 2 + 0.1)
+                small_steps += 1
             else:
-                bits, large_steps = log2(miss) + 0.25, large_steps + 1
-            margins, previous = replace(margins, bits=margins.bits + bits), miss
+                margins = replace(margins, bits=margins.bits + log2(miss) + 0.25)
+                large_steps += 1
             if way and way.error > trial.error.excess / 4:
-                margins = replace(margins, bootstrap_error=0.7 * way.error / miss)
+                margins = replace(margins, bootstrap_error=0.7 * way.error / worst)
+            previous = worst
             plan = self._cheapest(margins)
 
     def _best_trial(self) -> _Trial:
@@ -97,8 +120,8 @@ class Lowering:
         if found := self._with_earlier_keys(plan):
             return found
         for trial in self._trials(plan):
-            found = trial if found is None or trial.error.excess < found.error.excess else found
-            if found.error.excess <= _ACCEPTED:
+            found = trial if found is None or trial.miss < found.miss else found
+            if found.miss == (1, 1):
                 break
         assert found
         return found
@@ -119,9 +142,13 @@ class Lowering:
         trial = self._best_trial()
         circuit, figures = trial.built.circuit, trial.built.figures
         figures = replace(figures, larger_batch=self._larger_batch(figures.estimated_seconds))
-        noise = self.samples.key_noise(circuit, trial.error)
         return Lowered(
-            "ckks", store(circuit.parameters), store(circuit), figures, noise, _shortfall(trial)
+            "ckks",
+            store(circuit.parameters),
+            store(circuit),
+            figures,
+            trial.key_noise,
+            _shortfall(trial),
         )
 
 

@@ -1,6 +1,7 @@
 """The plans for a network in one ring, with one number of rows to a ciphertext."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import islice, takewhile
 from math import ceil, isfinite, log2, prod
@@ -59,6 +60,7 @@ class Planner:
         problem, choices = self.problem, self.layouts(frame, bootstraps)
         neighbours = problem.proven_bounds if frame.in_runs else {}
         public_key = problem.target.public_key
+        margins = replace(margins, key_bits=margins.key_bits + problem.key_bits(2 * frame.slots))
         scales = required_scales(
             problem.stages, problem.gains, choices, frame, public_key, margins, neighbours
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from math import log2
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Problem:
         self, samples: Samples, bounds: Mapping[str, Bounds], fusion: Fusion, profile: DeviceProfile
     ) -> None:
         self.target, self.profile, self._bounds = samples.target, profile, bounds
-        self.memory_bytes = self.target.allowed_bytes
+        self.memory_bytes, self._samples = self.target.allowed_bytes, samples
         self.network = translate(samples.graph, samples.sizes, samples.allowances, fusion)
         self.stages = assign_stages(self.network.operations)
         self.depth = max(self.stages.values())
@@ -45,6 +46,11 @@ class Problem:
                 raise ModelError(
                     f"no precision is enough for {operation.node}: its errors overflow"
                 )
+
+    def key_bits(self, degree: int) -> float:
+        """How many bits below the allowances the noise that depends on the key has to stay."""
+        allowed = self._samples.key_allowances(degree).items()
+        return log2(max([1, *((self._samples.allowances[n] / a).max() for n, a in allowed)]))
 
     @property
     def is_proven(self) -> bool:

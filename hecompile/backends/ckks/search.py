@@ -14,8 +14,8 @@ from hecompile.common.progress import announce
 from hecompile.crypto.ring.ring import MAX_MODULUS_BITS, SPARSE_DEGREE
 
 _FEWEST_RUNS = 4  # of rows; with fewer, plaintexts are short enough either way
-_SPARE_BITS = ((3.0, 3), (3.0, 0), (1.5, 0))
-"""What to try to add to the key-dependent noise's margin, and to the limits, best first."""
+_SPARE_BITS = ((1.5, 0), (1.5, 3), (3.0, 3), (6.0, 3))
+"""Ever more bits to add to the margin of the noise that depends on the key, and to the limits."""
 _NEARLY_FREE = 1.05
 
 
@@ -90,13 +90,10 @@ class Search:
             return plan
         seconds, cost = plan.sketch.figures.estimated_seconds, plan.sketch.cost
         for key_bits, limit_bits in _SPARE_BITS:
-            roomier = replace(margins, key_bits=key_bits, limit_bits=limit_bits)
+            roomier = replace(margins, key_bits=margins.key_bits + key_bits, limit_bits=limit_bits)
             other = self._in_frame(plan.frame, roomier, False)
-            if (
-                other
-                and other.fits
-                and other.sketch.cost <= _NEARLY_FREE * cost
-                and other.sketch.figures.estimated_seconds <= _NEARLY_FREE * seconds
-            ):
-                return other
+            if not (other and other.fits and other.sketch.cost <= _NEARLY_FREE * cost):
+                break
+            if other.sketch.figures.estimated_seconds <= _NEARLY_FREE * seconds:
+                plan = other
         return plan

@@ -13,6 +13,7 @@ from hecompile.backends.ckks.precision.stages import Margins
 from hecompile.backends.ckks.search import best
 from hecompile.circuits.ckks import instructions as c
 from hecompile.circuits.ckks.simulator import simulate
+from hecompile.crypto.ckks.leakage import values_per_key
 from hecompile.errors import ModelError, ResourceError
 from hecompile.ir.factors import Dense, Gather
 from hecompile.ir.graph import Add, Graph, Input, Multiply, Polynomial
@@ -72,6 +73,16 @@ def test_the_reported_noise_is_what_differs_between_keys():
     a, b = (run_encrypted(restore(c.Circuit, lowered.server), ROWS)["y"] for _ in "ab")
     assert np.allclose(np.log2(lowered.noise["y"] * 2**0.5 / rms(a - b, 0)), 0, atol=1)
     assert not lowered.shortfall
+
+
+def test_a_key_is_good_for_two_batches_of_rounded_answers():
+    target = target_for(ROWS, batch_size=65536, allowances={"y": np.full(6, 0.01)})
+    lives = []
+    for rounding in ({}, {"y": np.full(6, 2**-6)}):
+        lowered = lower(NETWORK, replace(target, rounding=rounding))
+        degree = lowered.figures.parameters["ring_degree"]
+        lives.append(values_per_key(degree, 2**-6 / lowered.noise["y"].max()))
+    assert lives[0] < 2 * 65536 * 6 <= lives[1]
 
 
 def composite(size=8):

@@ -1,6 +1,7 @@
 """What the sample rows say of a graph's ranges, and of a circuit's error on such rows."""
 
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from hecompile.circuits.ckks.instructions import Circuit
 from hecompile.circuits.ckks.simulator import simulate
 from hecompile.common.arrays import Floats, Indices, Values
 from hecompile.common.progress import track
+from hecompile.crypto.ckks.leakage import values_per_key
 from hecompile.errors import ModelError
 from hecompile.ir.graph import Graph, Polynomial
 from hecompile.ir.interpreter import blocks, walk
@@ -20,6 +22,7 @@ _MOST_ELEMENTS = 1 << 25
 _BYTES_PER_ELEMENT = 64
 _OUTLIER = 100  # times the outputs of nine rows in ten
 _DEFAULT_ALLOWANCE = 1e-4  # of an output's largest value
+_BATCHES_PER_KEY = 2
 _DIVERGED = 16  # allowances: what a flagged row counts as
 
 
@@ -51,10 +54,8 @@ class Samples:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph, self.target = graph, target
         self._elements = min(_MOST_ELEMENTS, target.allowed_bytes // _BYTES_PER_ELEMENT)
-        count = max(
-            self.affordable(elements(graph) // 16, 8, 128), 4 * self._elements // elements(graph)
-        )
-        self.rows = take(target.samples, slice(count))
+        fewest = self.affordable(elements(graph) // 16, 8, 128)
+        self.rows = take(target.samples, slice(max(fewest, 4 * self._elements // elements(graph))))
         self.outputs, self.sizes, escapes = self._evaluate()
         peaks = [np.abs(values).max(axis=1) for values in self.outputs.values()]
         is_finite = np.isfinite(peaks).all(axis=0)
@@ -99,12 +100,12 @@ class Samples:
         rows = self._elements // max(1, elements_per_row)
         return int(np.clip(rows, min(least, max(2, 4 * rows)), most))
 
-    def representative(self, count: int) -> WeightedRows:
+    def representative(self, size: int) -> WeightedRows:
         """Half the rows are those with the largest outputs, and half come as they are."""
         sizes = [np.abs(self.outputs[n] / a).max(axis=1) for n, a in self.allowances.items()]
         order = np.argsort(-np.max(sizes, axis=0))
-        largest, rest = order[: count // 2], np.sort(order[count // 2 :])
-        others = rest[: count - len(largest)]
+        largest, rest = order[: size // 2], np.sort(order[size // 2 :])
+        others = rest[: size - len(largest)]
         counts = np.repeat([1, len(rest) / max(1, len(others))], [len(largest), len(others)])
         return WeightedRows(np.concatenate([largest, others]), counts / len(order))
 
@@ -118,6 +119,15 @@ class Samples:
             for name, allowances in self.allowances.items()
         ]
         return SimulatedError(float(np.nan_to_num(np.max(excesses), nan=_DIVERGED)), rows, outputs)
+
+    def key_allowances(self, degree: int) -> dict[str, Floats]:
+        """The key-dependent noise that each rounded column may have, in a ring of this degree."""
+        steps = self.target.rounding
+        values = _BATCHES_PER_KEY * self.target.batch_size * sum(map(len, steps.values()))
+        distance = next(
+            2.0**bits for bits in count(1) if values_per_key(degree, 2.0**bits) >= values
+        )
+        return {name: step / distance for name, step in steps.items()}
 
     def key_noise(self, circuit: Circuit, error: SimulatedError) -> dict[str, Floats]:
         """The RMS of the part of each column's error that differs from one key to another."""
