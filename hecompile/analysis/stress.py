@@ -10,6 +10,8 @@ from typing import Self
 
 import numpy as np
 
+from hecompile.analysis.channels import by_channel, channel_range, variants
+from hecompile.analysis.ranges import observed_bounds
 from hecompile.common.arrays import Bounds, Floats, Values
 from hecompile.ir.graph import Function, Graph, Maximum
 from hecompile.ir.interpreter import evaluate, walk
@@ -22,7 +24,9 @@ _LIMIT, _TOLERANCES = 0.25, 25
 """An unusual row's relative error may be the larger of `_LIMIT` and that many tolerances."""
 _SMALLEST_ROW = 0.5
 """A row is taken to be at least this many standard deviations from the mean row."""
-_EXCUSED = 0.01  # A step in the model is missed by the rows that fall right on it.
+_EXCUSED = 0.01
+_MOST_BLENDS, _MISSED_JUMPS = 1 << 14, 2e-4
+"""A jump is missed only by rows that fall right on it, so it takes many rows to count them."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class StressTest:
     exact: Values
     scales: Values
     """For each output, the error of each row and column that would just be too large."""
+    blends: int = 0
+    """How many of the last rows lie between ordinary rows, to try the model's jumps."""
 
     @classmethod
     def of(
@@ -45,8 +51,11 @@ class StressTest:
         count = int(
             np.clip(_ELEMENTS // (_KINDS * elements(graph)), _FEWEST_OF_A_KIND, _MOST_OF_A_KIND)
         )
-        rows = take(rows, slice(_KINDS * count))
+        ordinary, rows = rows, take(rows, slice(_KINDS * count))
         inputs = stress_rows(graph, rows, accepted, count)
+        blends = min(_MOST_BLENDS, _ELEMENTS // elements(graph)) * _has_jumps(graph, rows)
+        between = _blended(ordinary, blends)
+        inputs = {name: np.concatenate([x, between[name]]) for name, x in inputs.items()}
         usual, exact = evaluate(graph, rows), evaluate(graph, inputs)
         kept = np.flatnonzero(np.all([np.isfinite(y).all(axis=1) for y in exact.values()], axis=0))
         inputs, exact, scales = take(inputs, kept), take(exact, kept), {}
@@ -55,14 +64,18 @@ class StressTest:
             distance = _row_rms((values - usual[key].mean(axis=0)) / spread)
             limit = max(_LIMIT, _TOLERANCES * tolerance)
             scales[key] = limit * np.outer(np.maximum(distance, _SMALLEST_ROW), spread)
-        return cls(inputs, exact, scales)
+        return cls(inputs, exact, scales, int((kept >= _KINDS * count).sum()))
 
     def excess(self, found: Values) -> float:
         """The worst error of an answered row, as a multiple of what it may be. NaN is a flag."""
         with np.errstate(over="ignore", invalid="ignore"):
             errors = [_row_rms((found[k] - y) / self.scales[k]) for k, y in self.exact.items()]
         worst = np.nan_to_num(np.max(errors, axis=0), nan=0)
-        return float(np.quantile(worst, 1 - _EXCUSED, method="higher")) if len(worst) else 0.0
+        unusual, blended = np.split(worst, [len(worst) - self.blends])
+        missed = np.sum(blended > 1) / max(_MISSED_JUMPS * self.blends, 1)
+        # No polynomial takes every jump, so missed ones urge the search on and refuse no model.
+        jumps = 2 * missed**0.5 / (1 + missed**0.5)
+        return float(max(np.quantile(np.r_[unusual, 0], 1 - _EXCUSED, method="higher"), jumps))
 
 
 def stress_rows(graph: Graph, rows: Values, accepted: Mapping[str, Bounds], count: int) -> Values:
@@ -78,6 +91,30 @@ def stress_rows(graph: Graph, rows: Values, accepted: Mapping[str, Bounds], coun
             kinds = _kinds(x, bounds, activations, count, rng)
             result[name] = np.concatenate(list(kinds)).clip(*bounds)
     return result
+
+
+def _blended(rows: Values, count: int) -> Values:
+    rng = np.random.default_rng(0)
+    first, second = rng.integers(len(next(iter(rows.values()))), size=(2, count))
+    share = rng.uniform(0, 0.5, (count, 1))
+    # Whole numbers may be codes or flags, which have nothing between them.
+    return {
+        name: x[first] + share * (x[second] - x[first]) * (x != np.rint(x)).any(axis=0)
+        for name, x in rows.items()
+    }
+
+
+def _has_jumps(graph: Graph, rows: Values) -> bool:
+    seen = observed_bounds(graph, rows)
+    for node in graph.nodes.values():
+        if isinstance(node, Function):
+            channel = variants(node)
+            points = np.linspace(*channel_range(np.array(seen[node.source]), channel), 2049)
+            values = np.nan_to_num(by_channel(node, channel)(points), posinf=0, neginf=0)
+            steps = np.abs(np.diff(values, axis=0))
+            if (steps[1:-1] > 8 * (steps[:-2] + steps[2:]) + 0.01 * np.ptp(values, axis=0)).any():
+                return True
+    return False
 
 
 def _kinds(
