@@ -79,13 +79,13 @@ class StressTest:
 
 
 def stress_rows(graph: Graph, rows: Values, accepted: Mapping[str, Bounds], count: int) -> Values:
-    """`count` rows of each kind. An input of flags cannot be varied, so it is only reshuffled."""
+    """`count` rows of each kind. What the client derives, such as flags, is only reshuffled."""
     rng = np.random.default_rng(0)
     activations = _activations(graph, rows, count, rng)
-    result = {}
+    result, shuffled = {}, rng.integers(len(activations), size=_KINDS * count)
     for name, x in rows.items():
-        if np.isin(x, (0, 1)).all():
-            result[name] = x[rng.integers(len(x), size=_KINDS * count)]
+        if graph.nodes[name].known_range or np.isin(x, (0, 1)).all():
+            result[name] = x[shuffled]
         else:
             bounds = accepted[name]
             kinds = _kinds(x, bounds, activations, count, rng)

@@ -12,7 +12,7 @@ from hecompile.ir.interpreter import blocks, walk
 
 _RISK = 2e-5
 """The share of new rows that may leave some layer's interval."""
-_TAIL_ROWS = 10
+_TAIL_ROWS, _UNCERTAINTY = 16, 1.3
 _NARROWEST, _WIDEST = 1.25, 2.5
 
 
@@ -61,5 +61,7 @@ def _widening(reaches: Floats, risk: float) -> float:
     if len(reaches) <= 2 * _TAIL_ROWS or not np.isfinite(reaches).all():
         return _WIDEST
     start, *tail = np.sort(reaches)[-_TAIL_ROWS - 1 :]
-    far = start + (np.mean(tail) - start) * np.log(_TAIL_ROWS / (len(reaches) * risk))
+    far = start + _UNCERTAINTY * (np.mean(tail) - start) * np.log(
+        _TAIL_ROWS / (len(reaches) * risk)
+    )
     return float(np.clip(far, _NARROWEST, _WIDEST))

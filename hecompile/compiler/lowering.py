@@ -40,7 +40,7 @@ def lower_to_ckks(job: Job) -> Job:
             job.judge,
             task.decoding,
             decrypted,
-            dict(lowered.noise or task.target.allowances),
+            dict(lowered.noise),
             degree,
         )
         attempts.append(Result(lowered, accuracy, task.target.proven is not None, decoding))
