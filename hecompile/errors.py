@@ -21,7 +21,7 @@ class AccuracyError(Error):
 
 
 class InputError(Error):
-    """Rows cannot be read, have the wrong shape, or lie outside the compiled range."""
+    """Rows cannot be read or have the wrong shape, or the program accepts too few of them."""
 
 
 class FileError(Error):
@@ -37,14 +37,14 @@ class ServiceError(Error):
 
 
 class DivergenceError(Error):
-    """Some rows left the ranges that the program was built for. The others are good."""
+    """Some rows have no answer: they were not accepted, or diverged. The others are good."""
 
     def __init__(self, message: str, outputs: Any, rows: Sequence[int]) -> None:
         super().__init__(message)
         self.outputs = outputs
-        """What the call would have returned, with NaN in the rows that diverged."""
+        """What the call would have returned, with NaN in the rows that have no answer."""
         self.rows = list(rows)
-        """Counted from 0."""
+        """The numbers of the rows that have no answer, counted from 0."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.outputs, self.rows)

@@ -1,4 +1,4 @@
-"""The commands that speak HTTP."""
+"""serve, query and deploy: the commands that speak HTTP."""
 
 import json
 import logging
@@ -129,7 +129,7 @@ def query(
 
     def compute() -> Results:
         results = connection.predicted_from(
-            lambda interface: read_rows(inputs, interface.inputs, divisor=divide_by)
+            lambda specs: read_rows(inputs, specs, divisor=divide_by)
         )
         if not as_json:
             say(f"Answered by version {results.version[:8]}")

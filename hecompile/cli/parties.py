@@ -1,4 +1,4 @@
-"""The four steps, for a client and a server that share only files."""
+"""keygen, encrypt, run and decrypt: the commands for parties that share only files."""
 
 import json
 import logging

@@ -13,6 +13,7 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 def say(message: str) -> None:
+    """Print a message on standard error, with any control characters spelled out."""
     print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr, flush=True)
 
 
@@ -30,6 +31,7 @@ def size_text(size: int) -> str:
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
+    """Show the progress of the work inside the block: bars on a terminal, lines in a log."""
     with _bars() if sys.stderr.isatty() else _lines():
         yield
 
@@ -70,7 +72,7 @@ def _bars() -> Iterator[None]:
 
 @contextmanager
 def _lines() -> Iterator[None]:
-    """For a log: quick work says nothing, and long work says where it is whenever that changes."""
+    """Progress for a log: quick work says nothing, and long work says each new place it reaches."""
     latest = ""
     finished = threading.Event()
 

@@ -81,6 +81,7 @@ def creating_folder(path: PathLike) -> Iterator[Path]:
 
 
 def mapped(path: PathLike) -> memoryview:
+    """A file's bytes, read-only. They take memory only as they are read."""
     with explaining(f"read {path}"):
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise FileError(f"cannot read {path}: it is a folder or a stream; name a file")

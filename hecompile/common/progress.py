@@ -14,6 +14,7 @@ _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """Send the reports of the work inside the block to `listener`."""
     token = _listener.set(listener)
     try:
         yield
@@ -22,11 +23,13 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 def announce(label: str, done: int = 0, total: int | None = None) -> None:
+    """Report that the task `label` has done this many of its steps."""
     if listener := _listener.get():
         listener(label, done, total)
 
 
 def track(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
+    """The items, each reported as a step of the task `label`."""
     total = len(items) if isinstance(items, Sized) else total
     done = 0
     for item in items:

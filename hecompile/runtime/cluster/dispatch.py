@@ -67,7 +67,7 @@ class Cluster:
                 raise
 
     def answer(self, request: Request, final: bool) -> Iterator[Arrays]:
-        """In order, with only enough chunks under way to keep every worker busy."""
+        """The chunks' responses, in order. Only enough are under way to keep the workers busy."""
         tasks: deque[_Task] = deque()
         with self._explaining():
             fair_share = request.header.chunks // (8 * sum(self._workers().values()))
@@ -114,7 +114,7 @@ class Cluster:
         return None
 
     def _workers(self) -> dict[str, int]:
-        """The threads of each running worker, once there is one.
+        """The threads of each running worker, after waiting for at least one.
 
         Dask pauses a worker that is short of memory, and gives it no data until it resumes.
         """

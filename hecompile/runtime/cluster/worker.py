@@ -19,15 +19,17 @@ _engines: dict[str, LocalEngine] = {}
 
 
 def has(job: str) -> bool:
+    """Whether this worker is ready to answer for `job`."""
     return job in _engines
 
 
 def receive(job: str, kind: str, packet: bytes) -> None:
+    """Take the next packet of the job's program or key."""
     _uploads.setdefault((job, kind), Spool()).write(packet)
 
 
 async def load(job: str, device: str, threads: int) -> None:
-    """In a thread, since a worker whose event loop stalls is taken for dead."""
+    """Load what was received, in a thread: a worker whose event loop stalls is taken for dead."""
 
     def received(kind: str) -> memoryview:
         with closing(_uploads.pop((job, kind))) as spool:
@@ -44,6 +46,7 @@ async def load(job: str, device: str, threads: int) -> None:
 
 
 def answer(job: str, part: NDArray[np.uint8]) -> bytes | None:
+    """The response to part of a request, or None if this worker has forgotten the job."""
     if not (engine := _engines.get(job)):
         return None
     request = Request.from_bytes(part.data)

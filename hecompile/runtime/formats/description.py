@@ -76,12 +76,14 @@ def _program_facts(program: ProgramFile) -> dict[str, Any]:
     outputs = [
         {"name": o.name, "shape": list(o.shape), "dtype": o.dtype} for o in interface.outputs
     ]
+    limit = program.contract.decoding.values_per_key
     return {
         "backend": program.contract.backend,
         "key_parameters": program.key_parameters,
         "inputs": inputs,
         "outputs": outputs,
         "rows_per_chunk": program.client_scheme.rows_per_chunk,
+        **({} if limit is None else {"values_per_key": limit}),
         **program.client_scheme.describe(),
     }
 

@@ -4,7 +4,6 @@ import json
 from contextlib import closing
 
 from hecompile.common.disk import PathLike
-from hecompile.common.progress import announce
 from hecompile.errors import OptionError, ServiceError
 from hecompile.runtime.http import protocol
 from hecompile.runtime.http.channel import Channel
@@ -35,7 +34,6 @@ def deploy(
     authorization = authorization or protocol.authorization(None)
     with closing(Channel(url, authorization, ca_certificate, allow_http, timeout)) as channel:
         if file:
-            announce("Uploading the program")
             channel.call("POST", protocol.VERSIONS_ROUTE, file)
         if retired:
             channel.call("DELETE", protocol.VERSION_ROUTE.format(version=retired))

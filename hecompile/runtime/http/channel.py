@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 from hecompile.common import disk
 from hecompile.common.disk import PathLike
 from hecompile.common.extras import needing
+from hecompile.common.progress import track
 from hecompile.errors import OptionError, ServiceError
+from hecompile.runtime.formats.key_and_ciphertext_files import Request
 from hecompile.runtime.formats.stored_file import StoredFile
 from hecompile.runtime.http import protocol
 
@@ -21,6 +23,7 @@ with needing("serve"):
 
 F = TypeVar("F", bound=StoredFile)
 
+_PACKET_BYTES = 1 << 20
 _LARGEST_REPLY_BYTES = 8 << 30
 _LONGEST_ERROR_BYTES = 2000
 _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
@@ -34,6 +37,8 @@ class ReplacedError(ServiceError):
 
 @dataclass(frozen=True)
 class Reply:
+    """What a server answered. A refusal that is about versions has named the newest."""
+
     status: int
     content: memoryview
     is_about_versions: bool
@@ -89,8 +94,11 @@ class Channel:
         """One request and its reply, whatever the status."""
         content: dict[str, Any] = {}
         if body:
-            headers = {"Content-Length": str(body.nbytes), "Content-Type": protocol.MEDIA_TYPE}
-            content = {"content": body.packets(), "headers": headers}
+            size, packets = body.nbytes, body.packets(_PACKET_BYTES)
+            if not isinstance(body, Request):
+                packets = track(packets, f"Uploading the {body.kind}", -(-size // _PACKET_BYTES))
+            headers = {"Content-Length": str(size), "Content-Type": protocol.MEDIA_TYPE}
+            content = {"content": packets, "headers": headers}
         try:
             with self._http.stream(method, route, **content) as reply, closing(disk.Spool()) as got:
                 for piece in reply.iter_raw():

@@ -1,6 +1,6 @@
 """A client of the HTTP server. Its secret keys never leave this process and their folder."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from hecompile.common import disk
 from hecompile.common.arrays import Arrays, Floats
 from hecompile.common.disk import PathLike
-from hecompile.common.progress import announce, track
+from hecompile.common.progress import track
 from hecompile.errors import InputError, ServiceError
 from hecompile.runtime import isolation
 from hecompile.runtime.client import Client, chunks_of
@@ -22,7 +22,7 @@ from hecompile.runtime.http.channel import Channel, ReplacedError
 from hecompile.runtime.http.keyring import Keyring
 from hecompile.runtime.interface.results import Causes, Outputs, Results, gathered
 from hecompile.runtime.interface.rows import Rows, count
-from hecompile.runtime.interface.steps import Interface
+from hecompile.runtime.interface.steps import ModelInput
 
 T = TypeVar("T")
 
@@ -83,16 +83,18 @@ class Connection:
 
     def predicted(self, rows: Rows, isolate: bool | None = None) -> Results:
         """The outputs, the rows that have none, and the one version that answered them all."""
-        return self.predicted_from(lambda interface: rows, isolate)
+        return self.predicted_from(lambda inputs: rows, isolate)
 
     def predicted_from(
-        self, read: Callable[[Interface], Rows], isolate: bool | None = None
+        self, read: Callable[[Sequence[ModelInput]], Rows], isolate: bool | None = None
     ) -> Results:
         """`predicted`, for rows that must be read again if a new version takes other inputs."""
+        inputs = None
         for _ in range(_MOST_MOVES):
             program = self.client.program
             try:
-                rows = read(program.contract.interface)
+                if inputs != (wanted := program.contract.interface.inputs):
+                    rows, inputs = read(wanted), wanted
                 return self._results(program, rows, self._isolate if isolate is None else isolate)
             except (InputError, ReplacedError) as error:
                 # Rows that this version refuses may be meant for one that has replaced it.
@@ -194,7 +196,6 @@ class Connection:
         key_route = protocol.KEY_ROUTE.format(key_id=chunk.header.key)
 
         def upload_key() -> None:
-            announce("Uploading the evaluation key")
             self._channel.call("PUT", key_route, client.evaluation_key)
 
         if self._uploaded != chunk.header.key:  # Asking first saves sending a large chunk twice.
