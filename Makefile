@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu bench
+.PHONY: demo test lint test-gpu test-installs bench
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/cryptonets/demo.py
@@ -23,6 +23,9 @@ test-gpu: $(VENV)/.gpu
 	$(BIN)/pytest tests/crypto/cuda -m gpu
 	$(BIN)/python benchmarks/gpu.py
 
+test-installs: $(VENV)/.uv
+	$(BIN)/python tests/installs/check.py $(ARGS)
+
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
@@ -31,6 +34,10 @@ $(BIN)/python:
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.uv: | $(BIN)/python
+	$(BIN)/pip install --quiet 'uv>=0.10'
 	touch $@
 
 $(VENV)/.gpu: pyproject.toml | $(BIN)/python

@@ -1,6 +1,7 @@
 """Native code for TFHE circuits, and the process in which Concrete makes and runs it."""
 
 import os
+import platform
 import shutil
 import signal
 import socket
@@ -22,6 +23,7 @@ from hecompile.common.forking import ForkSafeLock
 from hecompile.errors import ModelError, ResourceError
 
 SECURITY_BITS = 128
+_NEWEST_PYTHON = (3, 12)
 WORKER_BYTES = 150_000_000
 """The memory of a worker that holds no keys."""
 
@@ -123,8 +125,16 @@ class Worker:
 
 def require_concrete() -> None:
     """Refuse at once, without importing it, if the extra `tfhe` is not installed."""
-    if find_spec("concrete") is None:
-        _refuse_missing("concrete")
+    if find_spec("concrete") is not None:
+        return
+    is_linux_x86 = (sys.platform, platform.machine()) == ("linux", "x86_64")
+    if sys.version_info[:2] > _NEWEST_PYTHON or not (is_linux_x86 or sys.platform == "darwin"):
+        raise ResourceError(
+            "TFHE needs concrete-python, which exists for Python 3.11 and 3.12 on Linux x86-64 "
+            f"and macOS, and this is Python {platform.python_version()} on {platform.system()} "
+            f"{platform.machine()}; install hecompile's extra 'tfhe' on one of those"
+        )
+    _refuse_missing("concrete")
 
 
 class _Process:

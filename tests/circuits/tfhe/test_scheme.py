@@ -109,6 +109,13 @@ def test_without_the_extra_the_error_gives_the_install_command(monkeypatch):
         native.Worker().call("gpu_support")
 
 
+def test_where_concrete_has_no_wheel_the_error_says_where_it_has(monkeypatch):
+    monkeypatch.setitem(sys.modules, "concrete", None)
+    monkeypatch.setattr(native, "_NEWEST_PYTHON", (3, 10))
+    with pytest.raises(ResourceError, match=r"Python 3\.11 and 3\.12 on Linux x86-64"):
+        native.require_concrete()
+
+
 @needs_concrete
 def test_both_halves_of_a_table_match_python_integers(tables):
     mixing, lookup, mixing_again = tables.circuit.steps
