@@ -34,6 +34,7 @@ def encrypted_mean(folder):
         input_range=(-LARGEST_STEP, LARGEST_STEP),
         batch_size=sum(network.SIZES),
         task="regression",
+        tolerance=1e-4,  # Most updates are tiny beside the range.
         public_key=True,
     )
     program.save(folder)

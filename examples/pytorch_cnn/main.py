@@ -1,5 +1,6 @@
 """From an ordinary PyTorch CNN, with ReLU and max-pooling, to encrypted predictions."""
 
+import argparse
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -40,24 +41,34 @@ def train(images: torch.Tensor, labels: torch.Tensor) -> nn.Module:
     return network.eval()
 
 
-def main() -> None:
-    images, labels = mnist("train")
+def main(count: int, tolerance: float) -> tuple[float, float]:
+    """The agreement with PyTorch: simulated on `count` images, and encrypted on four."""
+    images, labels = (values[:count] for values in mnist("train"))
     network = train(images, labels)
 
     with TemporaryDirectory() as folder:
         model = Path(folder, "cnn.onnx")
         torch.onnx.export(network, (images[:1],), model, dynamo=False)
-        program = hecompile.compile(model, calibration=images.numpy())
+        # The network returns raw logits, so nothing in it says that it is a classifier.
+        program = hecompile.compile(
+            model, calibration=images.numpy(), task="classification", tolerance=tolerance
+        )
     Console().print(summary(program.report), "")
 
-    images, labels = mnist("test")
+    images, labels = (values[:count] for values in mnist("test"))
     clear = network(images).argmax(1).numpy()
     simulated = program.simulate(images.numpy()).argmax(1)
     print(f"PyTorch is right about {np.mean(clear == labels.numpy()):.2%} of the test images")
     print(f"the simulated circuit agrees with it on {np.mean(simulated == clear):.2%}")
+    encrypted = program.predict(images[:4].numpy()).argmax(1)
     print("labels   ", labels[:4].tolist())
-    print("encrypted", program.predict(images[:4].numpy()).argmax(1).tolist())
+    print("encrypted", encrypted.tolist())
+    return np.mean(simulated == clear), np.mean(encrypted == clear[:4])
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=int, default=5000, help="how many to train and test on")
+    parser.add_argument("--tolerance", type=float, default=0.01)
+    arguments = parser.parse_args()
+    main(arguments.images, arguments.tolerance)

@@ -17,17 +17,15 @@ import hecompile
 from hecompile.report.summary import summary
 
 LOCALES = {"German": "de_DE", "Italian": "it_IT", "Finnish": "fi_FI", "Spanish": "es_ES"}
-LENGTH = 6
-"""The model reads this many letters, from the end of a name."""
 
 
-def tokens(name: str) -> list[int]:
-    """Letters count from 1, without their accents. A short name is padded with 0."""
+def tokens(name: str, length: int) -> list[int]:
+    """The name's last letters, from 1 up and without accents. A short name is padded with 0."""
     letters = [c for c in normalize("NFD", name.lower()) if c in ascii_lowercase]
-    return ([0] * LENGTH + [1 + ascii_lowercase.index(c) for c in letters])[-LENGTH:]
+    return ([0] * length + [1 + ascii_lowercase.index(c) for c in letters])[-length:]
 
 
-def surnames() -> tuple[torch.Tensor, torch.Tensor]:
+def surnames(length: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The lists that Faker ships, shuffled, without the names that are in several."""
     lists = [
         sorted(set(import_module(f"faker.providers.person.{locale}").Provider.last_names))
@@ -35,7 +33,12 @@ def surnames() -> tuple[torch.Tensor, torch.Tensor]:
     ]
     counts = Counter(name for names in lists for name in names)
     table = torch.tensor(
-        [[*tokens(n), label] for label, names in enumerate(lists) for n in names if counts[n] == 1]
+        [
+            [*tokens(n, length), label]
+            for label, names in enumerate(lists)
+            for n in names
+            if counts[n] == 1
+        ]
     )
     table = table[torch.randperm(len(table))]
     return table[:, :-1], table[:, -1]
@@ -64,16 +67,17 @@ def train(names: torch.Tensor, labels: torch.Tensor) -> Reader:
     return reader.eval()
 
 
-def main(secrets: list[str]) -> None:
+def main(secrets: list[str], length: int, tolerance: float) -> tuple[float, float]:
+    """The agreement with PyTorch: simulated on unseen names, and encrypted on the `secrets`."""
     torch.manual_seed(0)
-    names, labels = surnames()
+    names, labels = surnames(length)
     split = len(names) * 5 // 6
     reader = train(names[:split], labels[:split])
 
     with TemporaryDirectory() as folder:
         model = Path(folder, "reader.onnx")
         torch.onnx.export(reader, (names[:1],), model, dynamo=False)
-        program = hecompile.compile(model, calibration=names[:split].numpy())
+        program = hecompile.compile(model, calibration=names[:split].numpy(), tolerance=tolerance)
     Console().print(summary(program.report), "")
 
     clear = reader(names[split:]).argmax(1).numpy()
@@ -82,12 +86,17 @@ def main(secrets: list[str]) -> None:
     print(f"PyTorch is right about {right:.1%} of {len(clear)} unseen names")
     print(f"the simulated circuit agrees with it on {np.mean(simulated == clear):.1%}")
 
-    scores = program.predict([tokens(name) for name in secrets])
+    asked = torch.tensor([tokens(name, length) for name in secrets])
+    scores = program.predict(asked.numpy())
     for name, row in zip(secrets, scores, strict=True):
         print(f"{name}, encrypted: {list(LOCALES)[row.argmax()]} ({row.max():.0%})")
+    return np.mean(simulated == clear), np.mean(scores.argmax(1) == reader(asked).argmax(1).numpy())
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["Brunelleschi"], help="surnames to classify")
-    main(parser.parse_args().names)
+    parser.add_argument("--letters", type=int, default=6, help="how many to read, from the end")
+    parser.add_argument("--tolerance", type=float, default=0.01)
+    arguments = parser.parse_args()
+    main(arguments.names, arguments.letters, arguments.tolerance)

@@ -13,7 +13,7 @@ def test_encrypted_averaging_trains_like_clear_averaging(tmp_path, monkeypatch):
 
     def checked_mean(updates):
         mean = encrypted_mean(updates)
-        np.testing.assert_allclose(mean, train["clear_mean"](updates), atol=1e-3)
+        np.testing.assert_allclose(mean, train["clear_mean"](updates), atol=1e-4)
         return mean
 
     weights = train["federate"](checked_mean, rounds=3)
