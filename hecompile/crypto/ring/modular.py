@@ -24,7 +24,7 @@ SUM_TERMS = 30
 
 
 def subroutine(function: Function) -> Function:
-    """Callable from Python and from any device's kernels."""
+    """Make a function callable from Python and from any device's kernels."""
     register_jitable(function)
     return function
 

@@ -32,7 +32,7 @@ def twiddles(degree: int, prime: int) -> Floats:
 
 
 class Tables:
-    """Each public attribute is a function that remembers its results."""
+    """A ring's constants on a device. Each public attribute is a function that caches them."""
 
     def __init__(self, ring: Ring, device: Device[Any]) -> None:
         self._ring, self._device = ring, device
@@ -103,19 +103,19 @@ class Tables:
     def _extension(
         self, source: Primes, spans: tuple[tuple[int, int, int], ...], target: Primes
     ) -> tuple[Uploaded, Conversion]:
-        """Each span as an integer modulo `target`, which starts with `source`."""
+        """The conversion that reads each span as an integer modulo `target`, `source` first."""
         own = [[int(start <= j < stop) for j in range(len(target))] for _, start, stop in spans]
         others = [[1 - flag for flag in flags] for flags in own]
         return self._conversion(source, list(spans), target, others, own)
 
     def _division(self, kept: Primes, dropped: Primes, parts: int) -> tuple[Uploaded, Conversion]:
-        """Subtract the centred remainder, and divide exactly."""
+        """The conversion that subtracts the centred remainder, and divides exactly."""
         inverses = [centred(pow(prod(dropped), -1, p), p) for p in kept]
         spans = [(part, 0, len(dropped)) for part in range(parts)]
         negated = [-inverse for inverse in inverses]
         return self._conversion(dropped, spans, kept, [negated] * parts, [inverses] * parts)
 
     def _embedding(self, target: Primes, multiplier: int) -> Conversion:
-        """Integer coefficients, times `multiplier`."""
+        """The conversion that transforms integer coefficients, times `multiplier`."""
         multipliers, factors = [[multiplier] * len(target)], [[0] * len(target)]
         return self._conversion(target[:1], [(0, 0, 1)], target, multipliers, factors)[1]

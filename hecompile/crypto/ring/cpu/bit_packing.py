@@ -26,7 +26,7 @@ _WORDS = types.Array(types.uint64, 1, "C", readonly=True)
 
 @routine(array(2), array(3, types.uint64), types.int64, types.int64)
 def pack(x: Any, runs: Any, bits: int, p: int) -> None:
-    """`runs` is `[tiles, count, words]`."""
+    """Write the residues `x` at `bits` bits each into `runs[tiles, count, words]`."""
     tile = x.shape[1] // len(runs)
     for item in range(len(x)):
         for index in range(len(runs)):
@@ -44,6 +44,7 @@ def pack(x: Any, runs: Any, bits: int, p: int) -> None:
 
 @routine(array(2), _WORDS, types.int64, types.int64, types.int64)
 def unpack(x: Any, words: Any, tile: int, bits: int, p: int) -> None:
+    """Read residues of `bits` bits each from `words`, tile after tile, into `x`."""
     mask, source = uint64((1 << bits) - 1), row(words, (0,))
     for start in range(0, x.shape[1], tile):
         for item in range(len(x)):

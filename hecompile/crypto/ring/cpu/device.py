@@ -25,7 +25,10 @@ _IDENTITY = (np.empty(0, np.int64), np.empty(0, np.uint16))
 
 
 class CpuDevice:
-    """If it has several threads, one thread at a time may call it, except within `each`."""
+    """The CPU's kernels and memory.
+
+    With several threads, only one thread at a time may call it, except from within `each`.
+    """
 
     batch_bytes = 1 << 18
 

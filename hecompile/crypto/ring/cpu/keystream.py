@@ -21,7 +21,7 @@ def with_slack(size: int) -> NDArray[np.uint8]:
 
 
 class KeyStream:
-    """Read in order, from the block `counter` on."""
+    """The key stream under `key`, read in order from the block `counter` on."""
 
     def __init__(self, key: bytes, counter: bytes = bytes(BLOCK_BYTES)) -> None:
         self._cipher = Cipher(algorithms.AES256(key), modes.CTR(counter)).encryptor()

@@ -29,7 +29,7 @@ def _aligned(size: int, boundary: int) -> memoryview:
 
 
 def _odd_lines(size: int) -> int:
-    """Rows a power of two apart would compete for the same cache sets."""
+    """`size` padded to an odd number of cache lines, so that rows do not share cache sets."""
     return size | _LINE if size >= 4 * _LINE else size
 
 
@@ -72,7 +72,7 @@ class Pool:
         self._slab, self._lock, self._arena = memoryview(b""), ForkSafeLock(), _Arena()
 
     def _allocate(self, size: int) -> memoryview:
-        """Numpy asks for huge pages only for large arrays, so small ones are cut from a slab."""
+        """A new buffer. Small ones are cut from a slab, which numpy gives huge pages."""
         if size > _SLAB // 4:
             return _aligned(size, _HUGE_PAGE)
         with self._lock:
@@ -82,7 +82,7 @@ class Pool:
         return piece
 
     def _lend(self, size: int) -> _Loan:
-        """Small buffers are many, so they wait in a list for each power of two."""
+        """A buffer on loan. Small ones are many, so they wait in a list for each power of two."""
         if size > _LARGEST_LISTED:
             return self._arena.lend(size)
         size = 1 << (size - 1).bit_length()

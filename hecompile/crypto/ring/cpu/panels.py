@@ -50,6 +50,8 @@ _CLOSING = 14  # what it costs to turn one piece of a sum into a residue, in pro
 
 
 class Panels(NamedTuple):
+    """An integer matrix in the form that `product` reads."""
+
     width: int  # the most bits in a piece
     starts: Indices  # where each panel's pairs start
     rows: Indices  # [panels, rows]; -1 where a panel is short
@@ -73,7 +75,7 @@ def best_width(entries: int, rows: int, weight: float, primes: Sequence[int]) ->
 
 
 def _groups(matrix: IntegerMatrix) -> Iterator[Indices]:
-    """A group ends early rather than take rows that read other columns than the rest."""
+    """The rows of each panel. A panel ends early rather than mix rows that read other columns."""
     ends = np.append(matrix.columns, 0)
     is_filled = np.diff(matrix.starts) > 0
     lowest = np.where(is_filled, ends[matrix.starts[:-1]], -1)
@@ -101,7 +103,7 @@ def _gathered(matrix: IntegerMatrix, rows: Indices) -> tuple[Indices, Indices]:
 
 
 def _cuts(digits: Indices, heaviest: int) -> list[int]:
-    """Into runs of pairs in which every row weighs less than `heaviest`."""
+    """Where to cut a panel's pairs of columns, so that each row weighs less than `heaviest`."""
     totals, cuts = np.abs(digits).sum(axis=2).cumsum(axis=0), [0]
     while len(cuts) == 1 or cuts[-1] < len(digits):
         before = totals[cuts[-1] - 1] if cuts[-1] else 0
@@ -142,10 +144,7 @@ def space_for(x: Floats, limbs: int, panels: Panels) -> tuple[int, int, int, int
 
 @inlined
 def _cut(strip: int, step: int, x: Any, at: Any, pieces: int, width: int) -> None:
-    """One strip of every column into pieces, which lie `step` apart.
-
-    The top piece is signed by nature. The others are made so by taking half their range away.
-    """
+    """Cut one strip of every column into pieces, which lie `step` apart."""
     offset = 2.0**52 + (1 << pieces * width - 1)  # 2**52 puts an integer in the mantissa
     stride, count, first = x.strides[0], len(x), row(x, at)
     for column in range(0, count, 2):
@@ -161,7 +160,7 @@ def _cut(strip: int, step: int, x: Any, at: Any, pieces: int, width: int) -> Non
 
 @inlined
 def _sum(operands: tuple[int, int, Any, int], rows: int) -> None:
-    """One piece of one strip, for the rows of a panel."""
+    """Sum the products of one piece of one strip, for each row of a panel."""
     sums, piece, pairs, w = operands
     s0 = s1 = s2 = s3 = s4 = s5 = new_sums()
     for index in range(len(pairs)):
@@ -211,6 +210,7 @@ def product(
     pairs: Any,
     weights: Any,
 ) -> None:
+    """Multiply the items of `x` by a matrix in `Panels`, and add the biases."""
     _, parts, limbs, n = out.shape
     limb, sums, step = -1, scratch(), space.strides[1]
     share = -(-len(x) // len(factors))

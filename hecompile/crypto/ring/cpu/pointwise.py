@@ -52,7 +52,7 @@ def _log2(value: int) -> int:
 
 @inlined
 def _load_plain(address: int, repeat: int) -> Any:
-    """A plaintext with a short period is stored once for each run of equal values."""
+    """A vector of a plaintext, which stores one value for each run of `repeat` equal ones."""
     if repeat == 1:
         return load(address)
     if repeat >= LANES:
@@ -113,7 +113,10 @@ def _address(table: int, index: int) -> Any:
 
 @inlined
 def _add_term(sums: Any, entry: int, source_step: int, k: int, spot: int, repeat: int) -> Any:
-    """`entry` lists the addresses of a source, of its weights, and of weights to fetch ahead."""
+    """Add one product to the sums of two parts.
+
+    `entry` lists the addresses of a source, of its weights, and of weights to fetch ahead.
+    """
     at = _address(entry, 0) + 8 * k
     if repeat < LANES:
         prefetch_far(_address(entry, 2) + spot)
@@ -235,7 +238,10 @@ def switch(
     offsets: Any,
     primes: Any,
 ) -> None:
-    """`tiles` are where each tile goes; `offsets` are each position's source, in bytes into it."""
+    """The kernel of `Device.switch`.
+
+    `tiles` are where each tile goes; `offsets` are each position's source, in bytes into it.
+    """
     count, _, limbs, n = out.shape
     tile, space = min(n, TILE), scratch()
     job = -1

@@ -65,7 +65,10 @@ def routine(*signature: Any) -> Callable[[Callable[..., Any]], Callable[[], Any]
 
 
 def kernel(*signature: Any) -> Callable[[Callable[..., Any]], Callable[[], Any]]:
-    """A routine of `(board, seen, ...)` that loops on `next_job`, for `Team.launch`."""
+    """Define a routine whose jobs a `Team` shares.
+
+    It takes the launch's counters `board` and its number `seen` first, and loops on `next_job`.
+    """
     return routine(types.int64[::1], types.int64, *signature)
 
 

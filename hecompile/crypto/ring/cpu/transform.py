@@ -58,7 +58,7 @@ def _twiddles_of_ones(table: int, group: int) -> Any:
 
 @inlined
 def _pass(x: int, size: int, stride: int, group: int, table: int, p: float, forward: bool) -> None:
-    """Two layers at a stride of whole vectors. `group` numbers the first block's twiddle."""
+    """Two layers of butterflies, whole vectors apart. `group` numbers the first twiddle."""
     inverse, step = 1.0 / p, 8 * stride
     for block in range(x, x + 8 * size, 4 * step):
         children = table + 16 * group

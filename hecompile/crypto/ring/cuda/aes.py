@@ -22,7 +22,7 @@ def _doubled(byte: int) -> int:
 
 @cache
 def _substitution() -> bytes:
-    """The inverse in the field, which 3 generates, and then the standard's affine map."""
+    """AES's S-box: the inverse in the field, which 3 generates, and then an affine map."""
     powers = [1]
     while len(powers) < 255:
         powers.append(powers[-1] ^ _doubled(powers[-1]))
@@ -32,7 +32,7 @@ def _substitution() -> bytes:
 
 
 def tables() -> NDArray[np.uint32]:
-    """What a byte in each row gives its column: in an inner round, and then in the last."""
+    """AES's round tables: what a byte in each row gives its column, in inner and last rounds."""
     mixed = np.array([(_doubled(s), s, s, _doubled(s) ^ s) for s in _substitution()], np.uint8)
     unmixed = np.array([(s, 0, 0, 0) for s in _substitution()], np.uint8)
     rows = [np.roll(table, row, axis=1) for table in (mixed, unmixed) for row in range(4)]

@@ -26,7 +26,7 @@ def _low_bits(word: int, bits: int) -> int:
 
 @kernel(INTEGERS, Array(2), int, int)
 def pack(words: Any, x: Any, bits: int, p: int) -> None:
-    """A thread for each word."""
+    """Pack residues into words, with a thread for each word."""
     item, _, _, index = place(1)
     word = np.int64(0)
     for k in range(64 * index // bits, (64 * index + 63) // bits + 1):
@@ -64,7 +64,7 @@ def expand(
     limit_low: int,
     p: float,
 ) -> None:
-    """A thread for each block of the key stream, which gives two positions from `start` on."""
+    """Expand a seed from position `start` on. A thread turns one AES block into two residues."""
     table = cuda.shared.array(TABLE_WORDS, np.uint32)
     for index in range(cuda.threadIdx.x, TABLE_WORDS, cuda.blockDim.x):
         table[index] = tables[index]

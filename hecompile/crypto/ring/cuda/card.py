@@ -119,9 +119,9 @@ class Card:
             list(self._copiers.map(np.copyto, *halves))
 
     def send(self, address: int, array: NDArray[Any]) -> None:
-        """Returns once `array` is in pinned memory. It crosses while earlier kernels still run.
+        """Copy `array` to the card. Returns once it is in pinned memory, before it has crossed.
 
-        Those kernels may be using what lay at `address` before, so it lands in a slot first.
+        Earlier kernels may still be using what lay at `address`, so it lands in a slot first.
         """
         runtime, work, copies = self._cuda.runtime, self._work, self._copies
         for start, piece, slot in self._pieces(np.ascontiguousarray(array)):
@@ -136,7 +136,7 @@ class Card:
             work.record(slot.emptied)
 
     def fetch(self, address: int, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-        """Waits for all earlier work."""
+        """Copy an array from the card, once all earlier work is done."""
         runtime, array = self._cuda.runtime, np.empty(shape, dtype)
         for start, piece, slot in self._pieces(array):
             size, pinned = len(piece), slot.pinned.ctypes.data

@@ -38,7 +38,10 @@ def _run_bits(n: int, plains: View) -> int:
 
 
 class CudaDevice:
-    """Calls only queue their work. One thread at a time may make them, within `card.active`."""
+    """A GPU's kernels and memory.
+
+    Calls only queue their work. One thread at a time may make them, within `card.active`.
+    """
 
     def __init__(self, card: Card) -> None:
         self.card = card
@@ -69,7 +72,7 @@ class CudaDevice:
         return self._allocate((int(count), int(parts), int(limbs), int(n)), np.float64)
 
     def discard(self, x: View) -> None:
-        """Device memory is freed a whole stack at a time."""
+        """Does nothing: the card's memory is freed a whole stack at a time."""
 
     def upload(self, array: NDArray[Any]) -> Uploaded:
         view = self._allocate(array.shape, array.dtype)
@@ -77,7 +80,7 @@ class CudaDevice:
         return view
 
     def regions(self, limbs: int, degree: int, tile: int, width: int) -> Sequence[Region]:
-        """A limb at a time, so that one is computed while the next is sent."""
+        """Regions of one limb each, so that one is computed while the next is sent."""
         n = degree
         while n > tile and 8 * n * width * _REGION_GROWTH > self.scratch_bytes:
             n //= 2

@@ -39,7 +39,7 @@ class Kernel:
         return f"hecompile_{self.function.__name__}"
 
     def flatten(self, arguments: Sequence[Argument]) -> list[int | float]:
-        """Numba's calling convention, in which every one of our fields has 64 bits."""
+        """The arguments in numba's calling convention, where each field has 64 bits."""
         fields: list[int | float] = []
         for kind, value in zip(self.parameters, arguments, strict=True):
             if not isinstance(kind, Array):
@@ -59,10 +59,10 @@ def kernel(*parameters: Parameter) -> Callable[[Callable[..., None]], Kernel]:
 
 
 def grid(count: int, parts: int, limbs: int, n: int, threads: int = MOST_THREADS // 2) -> Grid:
-    """A thread for each index into this shape, and none to spare.
+    """The grid with one thread for each index into this shape, and none to spare.
 
-    Only the first axis may pass 65,535. It also runs fastest, so blocks that read the same piece
-    of a key or a plaintext run together.
+    Only the first axis may pass 65,535. It also runs fastest, so blocks that read the same piece of
+    a key or a plaintext run together.
     """
     threads = gcd(n, threads)
     return (count * parts, n // threads, limbs), threads

@@ -25,7 +25,7 @@ def _numba_type(kind: Parameter) -> Any:
 
 
 def ptx(kernel: Kernel, architecture: int) -> str:
-    """`architecture` is 90 for sm_90. The entry point bears the kernel's name."""
+    """A kernel as PTX, under its own name. `architecture` is 90 for sm_90."""
     signature = tuple(map(_numba_type, kernel.parameters))
     text: str = cuda.compile_ptx(
         kernel.function, signature, cc=divmod(architecture, 10), launch_bounds=(MOST_THREADS, 2)
@@ -35,7 +35,7 @@ def ptx(kernel: Kernel, architecture: int) -> str:
 
 
 def assemble(text: str, architecture: int) -> bytes:
-    """A driver would refuse PTX that is newer than itself, and might fuse a product and a sum."""
+    """PTX as machine code. A driver would refuse newer PTX, and might fuse a product and a sum."""
     options = LinkerOptions(arch=f"sm_{architecture}", ptxas_options="--fmad=false")
     return bytes(Linker(ObjectCode.from_ptx(text.encode()), options=options).link("cubin").code)
 

@@ -25,7 +25,7 @@ class Dense(NamedTuple):
 
 
 class Sparse(NamedTuple):
-    """In the terms of `Device.accumulate`, with a plaintext of one value for each weight."""
+    """A matrix in the terms of `Device.accumulate`, with a one-value plaintext for each weight."""
 
     weights: View
     starts: View
@@ -33,7 +33,7 @@ class Sparse(NamedTuple):
 
 
 def densified(matrix: IntegerMatrix) -> Floats | None:
-    """None if it would be nearly all zeros, as a large convolution is."""
+    """The matrix in full, or `None` if it is nearly all zeros, as a large convolution is."""
     counts, width = np.diff(matrix.starts), int(matrix.columns.max(initial=0)) + 1
     zeros = len(counts) * width - len(matrix.weights)
     if zeros > min(_MOST_ZEROS_PER_WEIGHT * len(matrix.weights), _MOST_ZEROS):
@@ -51,7 +51,7 @@ def exact_split(weights: Floats, prime: int) -> tuple[int, float]:
 
 @kernel(STACK, STACK, int, float)
 def split(out: Any, x: Any, pieces: int, radix: float) -> None:
-    """`out` has `pieces` parts for each of those of `x`, the most significant first."""
+    """Split each part of `x` into `pieces` parts of `out`, the most significant first."""
     item, part, limb, k = place(x.shape[1])
     value = x[item, part, limb, k]
     for piece in range(pieces - 1, 0, -1):

@@ -46,7 +46,7 @@ def accumulate(
     overwrite: int,
     primes: Any,
 ) -> None:
-    """Each value of a plaintext stands for `2**run_bits` positions."""
+    """The kernel of `Device.accumulate`. A plaintext's value serves `2**run_bits` positions."""
     item, part, limb, k = place(source.shape[1])
     values, weights, p = source[:, part, limb, k], plains[:, 0, limb, k >> run_bits], primes[limb]
     inverse, first, last = 1.0 / p, starts[item], starts[item + 1]
@@ -79,7 +79,7 @@ def switch(
     after: Any,
     primes: Any,
 ) -> None:
-    """A rotation maps each aligned run of positions onto another, so a warp's reads coalesce."""
+    """The kernel of `Device.switch`. Rotations keep runs of positions whole, so reads coalesce."""
     item, part, limb, k = place(2)
     p, at = primes[limb], sources[k] if len(sources) else k
     high, low = SUM_ORIGIN, after[item, part, limb, k] if len(after) else 0.0

@@ -36,7 +36,7 @@ TILE = 2 * MOST_THREADS
 
 
 class Sweep(NamedTuple):
-    """A tile is made of runs of `2**run_bits` positions that start `2**gap_bits` apart."""
+    """One launch of a transform, on tiles of runs `2**run_bits` long and `2**gap_bits` apart."""
 
     tile_bits: int
     run_bits: int
@@ -44,7 +44,7 @@ class Sweep(NamedTuple):
 
 
 def sweeps(n: int) -> list[Sweep]:
-    """In the order of the forward transform, for rows of up to `TILE**2` positions."""
+    """The sweeps of a forward transform in order, for rows of up to `TILE**2` positions."""
     bits, tile_bits = n.bit_length() - 1, min(n, TILE).bit_length() - 1
     columns, lines = Sweep(tile_bits, 2 * tile_bits - bits, tile_bits), Sweep(tile_bits, 0, 0)
     return [columns, lines] if n > TILE else [lines]
