@@ -38,9 +38,12 @@ class ForkSafeLock:
     def restart_after_fork(self) -> None:
         self._lock = threading.Lock()
 
+    def locked(self) -> bool:
+        return self._lock.locked()
+
     def __enter__(self) -> None:
         self._lock.acquire()
 
     def __exit__(self, *_: object) -> None:
-        if self._lock.locked():  # The holder itself may have forked.
+        if self.locked():  # The holder itself may have forked.
             self._lock.release()

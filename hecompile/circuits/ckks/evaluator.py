@@ -15,10 +15,11 @@ from hecompile.crypto.rlwe.switching import Switcher
 from hecompile.crypto.rlwe.wire import INPUT
 
 WAVE_BYTES = 1 << 28
+_PREPARED_KEY_BYTES = 1 << 28
 
 
 class Evaluator:
-    """A machine and one client's evaluation key."""
+    """Runs a machine's circuit under one client's evaluation key."""
 
     def __init__(self, machine: Machine, key: Arrays) -> None:
         self.machine, self._math = machine, machine.arithmetic
@@ -29,6 +30,20 @@ class Evaluator:
         for index, sized in enumerate(machine.circuit.parameters.keys):
             count, primes = len(sized.digits(self._ring)), sized.basis(self._ring)
             self._keys[sized.key] = Packed.read(key, str(index), count, n, primes, n)
+
+    def prepare(self) -> None:
+        """Expand a small key now, on all threads, unless they are busy. A run would do it
+        piece by piece, on one."""
+        size = self.machine.circuit.parameters.expanded_key_bytes
+        if size > min(self.machine.key_room, _PREPARED_KEY_BYTES) or self.machine.lock.locked():
+            return
+
+        def expand(key: c.Key) -> None:
+            self._samples(key)
+            self._math.tables.permutation(key.exponent(self._ring.degree))
+
+        with self.machine.lock:
+            self._device.each(expand, list(self._keys))
 
     def run(self, inputs: Mapping[str, Arrays], final: bool = False) -> Arrays:
         received, response = self._read(inputs), dict[str, Any]()
@@ -58,6 +73,7 @@ class Evaluator:
         ]
 
     def execute(self, block: c.Block, inputs: Mapping[str, Packed | Stack]) -> dict[str, Stack]:
+        """Run a block of instructions, and return the stack of each of its outputs."""
         values: dict[int, Stack] = {}
         steps, n = block.instructions, self._ring.degree
         for run in self.machine.runs(block):
@@ -146,7 +162,7 @@ class Evaluator:
         out: Stack | None,
         stride: int,
     ) -> Stack:
-        """`values` and `out` are cut to the region already."""
+        """Compute one pointwise instruction on a region, to which `values` and `out` are cut."""
         limbs, shape = region.limbs, step.result
         basis = self._math.tables.basis(self._ring.primes[limbs.start : limbs.stop])
         if out is None:
@@ -169,7 +185,7 @@ class Evaluator:
     def _sum_terms(
         self, out: Stack, step: c.Diagonals, values: dict[int, Stack], limbs: range, stride: int
     ) -> None:
-        """Each giant's sum of products. The compiler puts a widest term first."""
+        """Write each giant step's sum of products to `out`. A widest term comes first."""
         machine, extended = self.machine, self._ring.basis(step.limbs, step.special)
         for index, term in enumerate(step.terms):
             source = values[term.source][:, :, : len(limbs)]
@@ -206,7 +222,7 @@ class Evaluator:
         )
 
     def _babies(self, x: Stack, keys: list[c.Key]) -> Stack:
-        """Every rotation of `x`, extended, from one decomposition."""
+        """Every baby-step rotation of `x`, extended, from one gadget decomposition."""
         (count, _, limbs, n), special = x.shape, keys[0].special
         out = self._device.empty(len(keys) * count, 2, limbs + special, n)
 

@@ -30,7 +30,7 @@ class Cache:
         return name in self._kept or size <= self._room * self.is_open
 
     def get(self, name: Hashable, size: int, make: Callable[[bool], Stack]) -> Stack:
-        """`make` is told whether its result will be kept."""
+        """The stack kept under `name`, or else a new one. `make` is told if it will be kept."""
         if name in self._kept:
             return self._kept[name]
         if not self.would_keep(name, size):
@@ -74,7 +74,7 @@ class Machine:
         return self.device.upload(scalar_residues(values, step.result.scale, primes).T.copy())
 
     def uploaded(self, array: Any) -> Any:
-        """One of the circuit's own arrays, which live as long as the machine."""
+        """One of the circuit's own arrays on the device, kept as long as the machine."""
         if id(array) not in self._uploads:
             self._uploads[id(array)] = self.device.upload(array)
         return self._uploads[id(array)]

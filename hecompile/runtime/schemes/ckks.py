@@ -92,7 +92,9 @@ class Server:
             if (device, threads) not in self._machines:
                 self._machines[device, threads] = _machine(self.circuit, device, threads)
         if not _is_gpu(device):
-            return Evaluator(self._machines[device, threads], key)
+            evaluator = Evaluator(self._machines[device, threads], key)
+            evaluator.prepare()
+            return evaluator
         from hecompile.circuits.ckks.gpu_evaluator import CudaEvaluator
 
         return CudaEvaluator(self._machines[device, threads], key)

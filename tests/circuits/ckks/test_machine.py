@@ -1,4 +1,4 @@
-"""Weights that are not kept give the same bits as weights that are."""
+"""Weights and keys give the same bits, whenever they are made and whether or not they are kept."""
 
 import numpy as np
 import pytest
@@ -36,3 +36,23 @@ def test_a_final_request_keeps_no_weights_and_gives_the_same_bits(monkeypatch, p
     bodies, totals, largest = zip(*map(run, (True, False, True)), strict=True)
     assert np.array_equal(bodies[0], bodies[1]) and np.array_equal(bodies[1], bodies[2])
     assert totals[0] == totals[1] and totals[2] == 0 and largest[0] < largest[1]
+
+
+def test_a_key_expanded_on_arrival_gives_the_same_bits_as_one_expanded_in_use(monkeypatch):
+    rng = np.random.default_rng(0)
+    graph = square_network(convolution(rng, (1, 9, 9), 3), *dense(rng, 243, 11))
+    rows = rng.uniform(-1, 1, (200, 81))
+    circuit = restore(Circuit, lower(graph, target_for({"x": rows})).server)
+    client, server = scheme.Client(circuit.parameters), scheme.Server(circuit)
+    holder = client.key_holder(client.make_secret())
+    key, request = dict(holder.evaluation_key()), {"x": holder.encrypt("x", rows[:1])}
+    prepared = server.evaluator(key, "cpu", 2)
+    with prepared.machine.lock:  # as while another client's request runs
+        unprepared = server.evaluator(key, "cpu", 2)
+    device, unpacked, bodies, counts = prepared.machine.device, [], [], []
+    unpack = device.unpack
+    monkeypatch.setattr(device, "unpack", lambda *given: unpacked.append(unpack(*given)))
+    for evaluator in (prepared, unprepared):
+        bodies.append(evaluator.run(request)["0.body"])
+        counts.append(len(unpacked))
+    assert np.array_equal(*bodies) and counts == [1, 2 + len(circuit.parameters.keys)]
