@@ -11,7 +11,7 @@ from hecompile.errors import ResourceError
 
 @contextmanager
 def needing(extra: str) -> Iterator[None]:
-    """Around the imports of an extra: a missing one names the command that installs it."""
+    """Turn a failed import of an extra's package into an error that says how to install it."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -27,7 +27,7 @@ def needing(extra: str) -> Iterator[None]:
 
 
 def install_command(extra: str) -> str:
-    """Names the folder, wheel or repository that this copy came from, which pip has recorded."""
+    """The pip command for an extra, from the folder, wheel or repository that pip recorded."""
     from importlib import metadata
     from urllib.parse import urlsplit
     from urllib.request import url2pathname

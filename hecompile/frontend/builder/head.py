@@ -1,4 +1,4 @@
-"""Asks the client for what is cheap in the clear and dear under encryption."""
+"""Adds the client's steps before encrypting, such as one-hot flags, which are dear if encrypted."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

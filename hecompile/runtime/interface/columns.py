@@ -40,7 +40,7 @@ def name_counter(inputs: Sequence[ModelInput]) -> Callable[[Sequence[str]], int]
     """A function that counts how many of the model's column names are among some cells."""
     given = (name for s in inputs for name in (*s.columns, *[s.name] * (s.size == 1)))
     names = set(map(_as_exported, given)) - {""}
-    return lambda cells: len(names.intersection(map(_as_exported, cells)))
+    return lambda cells: len(names.intersection(map(_as_exported, set(cells)))) if names else 0
 
 
 class _Header:

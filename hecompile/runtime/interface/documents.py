@@ -142,6 +142,11 @@ class TokenCounts:
     """What is sent for a count `c`: "count", "binary" for `c > 0`, or "log" for `log(1 + c)`."""
     norm: str = ""
 
+    def __post_init__(self) -> None:
+        fits = self.places.shape == (len(self.grams),) and self.places.dtype.kind == "i"
+        if not (fits and ((self.places >= 0) & (self.places < self.size)).all()):
+            raise ValueError(f"the grams of {self.source!r} have no places among its counts")
+
     @property
     def is_bounded(self) -> bool:
         """Whether the step's values are at most 1, however long the document is."""

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from hecompile.common import disk
 from hecompile.common.arrays import Arrays, Floats
 from hecompile.errors import InputError
-from hecompile.runtime.interface.cells import Arranged, as_array, placeholder, typed
+from hecompile.runtime.interface.conversion import Arranged, as_array, placeholder, typed
 from hecompile.runtime.interface.frames import Frame
 from hecompile.runtime.interface.head import HeadStep
 from hecompile.runtime.interface.rules import rules_for

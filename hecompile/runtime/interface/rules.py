@@ -17,7 +17,7 @@ Flags = NDArray[np.bool_]
 _MOST_WORDS_SHOWN = 8
 
 
-class Rule(Protocol):
+class RowRule(Protocol):
     def broken_by(self, flat: NDArray[Any]) -> Flags:
         """Which of the rows, `[rows, size]`, break the rule."""
 
@@ -25,7 +25,7 @@ class Rule(Protocol):
         """The cause and the way out, given the first such row's number and flat values."""
 
 
-def rules_for(spec: ModelInput, steps: Sequence[HeadStep], accepted: Bounds) -> list[Rule]:
+def rules_for(spec: ModelInput, steps: Sequence[HeadStep], accepted: Bounds) -> list[RowRule]:
     """An input's rules, given the steps that read it. A row is blamed for the first it breaks."""
     if not spec.is_used:
         return []
@@ -43,7 +43,7 @@ def rules_for(spec: ModelInput, steps: Sequence[HeadStep], accepted: Bounds) -> 
     for step in steps:
         if isinstance(step, Copy) and step.optional:
             required = ~np.isin(np.arange(spec.size), step.optional)
-    rules: list[Rule] = [_Present(spec, required)]
+    rules: list[RowRule] = [_Present(spec, required)]
     if np.dtype(spec.dtype).kind in "biu":
         rules.append(_Whole(spec))
     rules += [_Known(spec, step) for step in steps if isinstance(step, OneHot) and step.strict]

@@ -1,6 +1,6 @@
 """What the client computes in the clear: the head before encrypting, the tail after decrypting.
 
-Every step works on flat rows, `[rows, size]`. None holds a learned constant.
+Every step works on flat rows, `[rows, size]`. No step holds a learned constant.
 """
 
 from collections.abc import Mapping
@@ -13,13 +13,16 @@ from numpy.typing import NDArray
 
 from hecompile.common.arrays import Arrays, Bounds, Floats, Values
 from hecompile.errors import FileError
-from hecompile.runtime.interface.head import HeadStep
+from hecompile.runtime.interface.documents import TokenCounts
+from hecompile.runtime.interface.head import Category, Copy, HeadStep
 from hecompile.runtime.interface.tail import TailStep
 from hecompile.runtime.interface.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
 class ModelInput:
+    """One input of the ONNX model, as a user's rows have to give it."""
+
     name: str
     shape: tuple[int, ...]
     """The shape of one row: the model's, without its batch axis."""
@@ -56,6 +59,8 @@ class ModelInput:
 
 @dataclass(frozen=True)
 class ModelOutput:
+    """One output of the ONNX model, and the value of the client's that holds it."""
+
     name: str
     source: str
     """A circuit output or a tail step."""
@@ -76,6 +81,18 @@ class Interface:
     tail: tuple[TailStep, ...]
     outputs: tuple[ModelOutput, ...]
     texts: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        inputs = {spec.name: spec for spec in self.inputs}
+        for spec in self.inputs:
+            if not {len(spec.columns), len(spec.vocabularies)} <= {0, spec.size}:
+                raise ValueError(f"input {spec.name!r} has names or words for other elements")
+        for step in self.head:
+            spec = inputs[step.source]
+            columns = np.asarray(step.optional if isinstance(step, Copy) else step.columns)
+            fits = not columns.size or (columns.dtype.kind == "i" and columns.max() < spec.size)
+            if not fits or spec.is_text != isinstance(step, Category | TokenCounts):
+                raise ValueError(f"the step {step.name!r} does not fit input {spec.name!r}")
 
     def encode(self, rows: Arrays) -> Values:
         """The circuit inputs that derive from the given model inputs, which may be only some."""

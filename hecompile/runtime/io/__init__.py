@@ -1,1 +1,5 @@
-"""Users' files: one reader for each format of rows, one writer for each format of outputs."""
+"""Users' own files of rows and of outputs.
+
+Each format has a module here, and an entry in `readers` or `writers`, which choose by suffix. The
+files that hecompile itself defines, such as keys, are in `runtime.formats`.
+"""

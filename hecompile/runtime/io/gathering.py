@@ -7,12 +7,12 @@ from contextlib import closing
 import numpy as np
 
 from hecompile.common import disk
-from hecompile.runtime.interface.cells import Arranged, Unreadable
+from hecompile.runtime.interface.conversion import Arranged, Unreadable
 from hecompile.runtime.interface.rows import count, slabs
 from hecompile.runtime.interface.steps import ModelInput
 
 
-def gathered(
+def concatenated(
     parts: Iterable[Arranged], inputs: Sequence[ModelInput], divisor: float = 1
 ) -> Arranged:
     """The parts, which hold the same inputs, one after another. Numbers are divided on the way."""

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,22 +60,36 @@ def images_in(folder: Path) -> list[Path]:
 
 def read_image(path: Path, spec: ModelInput) -> Iterator[NDArray[Any]]:
     """A row for each page or frame, with the channels that the model has, where it has them."""
-    from PIL import Image, ImageSequence
+    from PIL import Image, ImageSequence, UnidentifiedImageError
 
-    Image.init()
     try:
-        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
-            stored = Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
-        with stored:
+        with _opened(path) as stored:
             # A camera's JPEG may carry a second picture, and a TIFF a thumbnail: they are no pages.
             pages = [stored] if stored.format == "MPO" else ImageSequence.Iterator(stored)
             for page in pages:
                 if not (page.tell() and getattr(page, "tag_v2", {}).get(_SUBFILE_TYPE, 0) & 1):
                     yield _laid_out(_pixels(page, spec), spec)
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
-        raise InputError(f"it is not a readable image: {error}") from error
-    except (Image.DecompressionBombError, Warning) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, UserWarning) as error:
+        detail = "" if isinstance(error, UnidentifiedImageError) else f": {error}"
+        raise InputError(f"it is not a readable image{detail}") from error
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise InputError(f"it is too large an image: {error}") from error
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator["Image"]:
+    from PIL import Image
+
+    Image.init()
+    with open(path, "rb") as file:
+        with warnings.catch_warnings(action="ignore"):
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            if path.suffix.lower() in _FORMATS["TIFF"].split():
+                # Pillow only warns of a damaged list of pages, and leaves the rest of them out.
+                warnings.filterwarnings("error", "(Possibly c|C)orrupt|Truncated")
+            stored = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+            getattr(stored, "n_frames", 1)
+        yield stored
 
 
 def _pixels(stored: "Image", spec: ModelInput) -> NDArray[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from hecompile.common.arrays import Floats
 from hecompile.errors import InputError
-from hecompile.runtime.interface.cells import UNREADABLE
+from hecompile.runtime.interface.conversion import UNREADABLE
 
 MISSING = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?"])
 _TRUTHS = {"true": 1.0, "false": 0.0}

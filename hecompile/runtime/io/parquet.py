@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from hecompile.common.extras import needing
 from hecompile.errors import InputError
-from hecompile.runtime.interface.cells import Arranged
 from hecompile.runtime.interface.columns import Places, find_columns
+from hecompile.runtime.interface.conversion import Arranged
 from hecompile.runtime.interface.frames import Frame
 from hecompile.runtime.interface.rows import arrange
 from hecompile.runtime.interface.steps import ModelInput

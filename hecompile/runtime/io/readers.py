@@ -10,14 +10,14 @@ import numpy as np
 from hecompile.common import disk
 from hecompile.common.disk import PathLike
 from hecompile.errors import InputError
-from hecompile.runtime.interface.cells import Arranged, Unreadable, placeholder
+from hecompile.runtime.interface.conversion import Arranged, Unreadable, placeholder
 from hecompile.runtime.interface.rows import arrange, count
 from hecompile.runtime.interface.steps import ModelInput
 from hecompile.runtime.io import images
-from hecompile.runtime.io.gathering import gathered
+from hecompile.runtime.io.gathering import concatenated
 from hecompile.runtime.io.numpy_files import npz_row_shapes, read_npy, read_npz
 from hecompile.runtime.io.parquet import parquet_headings, parquet_row_shape, read_parquet
-from hecompile.runtime.io.spreadsheet import Table, table_width
+from hecompile.runtime.io.spreadsheet import Spreadsheet, table_width
 
 _TABLES = (".csv", ".tsv", ".txt")
 _PARQUET = (".parquet", ".pq")
@@ -42,7 +42,7 @@ def read_rows(
     parts = _parts(files, inputs, partial)
     if len(files) == 1 and divisor == 1 and files[0].suffix.lower() in (".npy", ".npz"):
         return next(parts)
-    return arrange(gathered(parts, inputs, divisor), inputs, partial)
+    return arrange(concatenated(parts, inputs, divisor), inputs, partial)
 
 
 def row_shapes(path: PathLike) -> dict[str, tuple[int, ...]]:
@@ -69,7 +69,7 @@ def headings(path: PathLike, inputs: Sequence[ModelInput]) -> dict[str, list[str
     file = Path(path)
     if file.suffix.lower() in _PARQUET:
         return parquet_headings(file, inputs)
-    return Table(file, inputs).headings if file.suffix.lower() in _TABLES else {}
+    return Spreadsheet(file, inputs).headings if file.suffix.lower() in _TABLES else {}
 
 
 @contextmanager
@@ -86,7 +86,7 @@ def _parts(
 ) -> Iterator[Arranged]:
     """Runs of rows, which agree in their inputs and in the depth of their pixels."""
     first: list[str] = []
-    depths: dict[int, Path] = {}
+    depths: dict[str, Path] = {}
     for file in files:
         with _naming(file):
             for part in _read(file, inputs, partial, is_alone=len(files) == 1):
@@ -96,11 +96,13 @@ def _parts(
                 if sorted(part) != first:
                     raise InputError(f"it holds {sorted(part)}, but {files[0]} holds {first}")
                 if file.suffix.lower() in images.SUFFIXES and not part.unreadable:
-                    depths.setdefault(8 * part[inputs[0].name].itemsize, file)
+                    depths.setdefault(
+                        "more" if part[inputs[0].name].itemsize > 1 else "no more", file
+                    )
                 if len(depths) > 1:
-                    (bits, other), (own, _) = depths.items()
+                    (_, other), (own, _) = depths.items()
                     raise InputError(
-                        f"it has pixels of {own} bits, but {other} has {bits}; save them alike"
+                        f"it has {own} than 8 bits a pixel, unlike {other}; save them alike"
                     )
                 for name, unreadable in part.unreadable.items():
                     part.unreadable[name] = replace(unreadable, cause=f"{file}: {unreadable.cause}")
@@ -116,7 +118,7 @@ def _read(
     elif suffix == ".npz":
         yield arrange(read_npz(path, [spec.name for spec in inputs]), inputs, partial)
     elif suffix in _TABLES:
-        yield from Table(path, inputs, partial).blocks()
+        yield from Spreadsheet(path, inputs, partial).blocks()
     elif suffix in _PARQUET:
         yield from read_parquet(path, inputs, partial)
     elif suffix in images.SUFFIXES:

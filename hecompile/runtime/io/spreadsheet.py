@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from hecompile.errors import InputError
-from hecompile.runtime.interface.cells import UNREADABLE, Arranged, Unreadable
 from hecompile.runtime.interface.columns import Places, find_columns, folded, in_order
+from hecompile.runtime.interface.conversion import UNREADABLE, Arranged, Unreadable
 from hecompile.runtime.interface.steps import ModelInput
 from hecompile.runtime.io.numerals import MISSING, Numerals, is_error, is_number, is_text
-from hecompile.runtime.io.table_layout import Layout, Line, extent, survey
+from hecompile.runtime.io.table_layout import Line, TableLayout, extent, survey
 
 _BLOCK_CELLS = 1 << 14
 _TOTALS = frozenset(
@@ -32,7 +32,7 @@ def table_width(path: Path) -> int:
     return sum(map(bool, layout.header)) or (extent(first.cells) if first else 0)
 
 
-class Table:
+class Spreadsheet:
     """A table, and where in it the model's inputs are."""
 
     def __init__(self, path: Path, inputs: Sequence[ModelInput], partial: bool = False) -> None:
@@ -60,7 +60,7 @@ class Table:
 
     def blocks(self) -> Iterator[Arranged]:
         """Flat rows by input name, some thousands of cells at a time."""
-        lines = self._layout.lines()
+        lines = self._layout.lines(checks_quotes=True)
         size = max(1, _BLOCK_CELLS // self._width)
         block = list(islice(lines, size))
         while block:
@@ -189,13 +189,13 @@ def _picked(rows: Sequence[list[str]], columns: Sequence[int]) -> list[str]:
     return list(chain.from_iterable(picked) if len(columns) > 1 else picked)
 
 
-def _first(layout: Layout) -> Line:
+def _first(layout: TableLayout) -> Line:
     for line in layout.lines():
         return line
     raise InputError("it holds no rows")
 
 
-def _places(layout: Layout, inputs: Sequence[ModelInput], partial: bool) -> Places:
+def _places(layout: TableLayout, inputs: Sequence[ModelInput], partial: bool) -> Places:
     if layout.header:
         return find_columns(layout.header[: extent(layout.header)], inputs, partial)
     width = sum(spec.size for spec in inputs)

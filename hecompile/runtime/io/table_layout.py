@@ -3,12 +3,12 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypeVar
 
 from hecompile.common import disk
 from hecompile.errors import InputError
@@ -16,8 +16,11 @@ from hecompile.runtime.interface.columns import name_counter
 from hecompile.runtime.interface.steps import ModelInput
 from hecompile.runtime.io.numerals import MISSING, is_text
 
+T = TypeVar("T")
+
 _OPENING_LINES = 100
 """The delimiter, any titles and the header are looked for in this many lines."""
+_OPENING_CHARACTERS, _FEWEST_OPENING_LINES = 1 << 19, 8
 _LONGEST_LINE = 64 << 20
 _UNSPLIT = "\x1f"
 """The delimiter of a single column of text, in which commas are only commas."""
@@ -31,7 +34,7 @@ class Line(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     path: Path
     delimiter: str
     is_quoted: bool = True
@@ -41,17 +44,16 @@ class Layout:
     skipped: int = 0
     """How many of the lines that hold anything come before the first row."""
 
-    def lines(self) -> Iterator[Line]:
+    def lines(self, checks_quotes: bool = False) -> Iterator[Line]:
         """The lines that hold anything, from the first row on."""
-        return islice(self._filled_lines(), self.skipped, None)
+        return islice(self._filled_lines(checks_quotes), self.skipped, None)
 
-    def _filled_lines(self) -> Iterator[Line]:
-        is_checked = False
+    def _filled_lines(self, checks_quotes: bool) -> Iterator[Line]:
         for line in self._records(strict=False):
-            if line.is_multiline and not is_checked:
+            if line.is_multiline and checks_quotes:
                 # One stray quote would otherwise take the lines after it into its cell.
                 deque(self._records(strict=True), maxlen=0)
-                is_checked = True
+                checks_quotes = False
             # A lone "" is how a table of one column spells a missing value.
             if any(map(str.strip, line.cells)) or line.cells == [""]:
                 yield line
@@ -81,18 +83,18 @@ def extent(cells: Sequence[str]) -> int:
     return next((len(cells) - n for n, cell in enumerate(reversed(cells)) if cell.strip()), 0)
 
 
-def survey(path: Path, inputs: Sequence[ModelInput]) -> Layout:
+def survey(path: Path, inputs: Sequence[ModelInput]) -> TableLayout:
     """The layout of a table that is to hold `inputs`, which are none if they are yet unknown."""
     with _opened(path) as file:
-        texts = list(islice(filter(str.strip, _texts(file)), _OPENING_LINES))
+        texts = _opening(filter(str.strip, _texts(file)), len)
     has_text = any(spec.is_text for spec in inputs)
     is_one_text = has_text and sum(spec.size for spec in inputs) == 1
     if is_one_text and path.suffix.lower() == ".txt":
-        return Layout(path, _UNSPLIT, is_quoted=False, is_padded=False)
+        return TableLayout(path, _UNSPLIT, is_quoted=False, is_padded=False)
     delimiter = _named_delimiter(texts, inputs) or _delimiter(texts, inputs)
     is_padded = not has_text or delimiter == " " or any(f'{delimiter} "' in t for t in texts)
-    layout = Layout(path, delimiter, is_padded=is_padded)
-    opening = list(islice(layout.lines(), _OPENING_LINES))
+    layout = TableLayout(path, delimiter, is_padded=is_padded)
+    opening = _opening(layout.lines(), lambda line: sum(map(len, line.cells)))
     words = {word.strip() for s in inputs for known in s.vocabularies for word in known.words}
     if (position := _named_header(opening, inputs, words)) is not None:
         return replace(layout, header=opening[position].cells, skipped=position + 1)
@@ -104,6 +106,17 @@ def survey(path: Path, inputs: Sequence[ModelInput]) -> Layout:
             "a line, without a header, as .txt"
         )
     return replace(layout, header=header, skipped=skipped)
+
+
+def _opening(lines: Iterable[T], length: Callable[[T], int]) -> list[T]:
+    """The first lines, and fewer of them if they are very long."""
+    taken, characters = [], 0
+    for line in islice(lines, _OPENING_LINES):
+        taken.append(line)
+        characters += length(line)
+        if characters > _OPENING_CHARACTERS and len(taken) >= _FEWEST_OPENING_LINES:
+            break
+    return taken
 
 
 @contextmanager

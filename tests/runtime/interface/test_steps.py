@@ -58,3 +58,20 @@ def test_a_diverged_row_never_gets_a_label():
 def test_only_listed_functions_run():
     with pytest.raises(FileError, match="compile the model again"):
         interface("eval").finish({"score": np.zeros((1, 1))})
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda meta: meta["head"][0].update(source="y"),
+        lambda meta: meta["head"][0].update(optional=[2]),
+        lambda meta: meta["head"][1].update(columns=meta["head"][2]["values"]),
+        lambda meta: meta["inputs"][0].update(dtype="object"),
+        lambda meta: meta["inputs"][0].update(columns=["only one"]),
+    ],
+)
+def test_steps_that_do_not_fit_their_inputs_are_refused_as_they_load(damage):
+    stored = store(interface())
+    damage(stored.meta)
+    with pytest.raises(FileError, match="valid Interface"):
+        restore(Interface, stored)

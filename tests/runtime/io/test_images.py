@@ -1,5 +1,6 @@
 import struct
 import zlib
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -75,6 +76,17 @@ def test_each_page_is_a_row(tmp_path, suffix):
     first, *others = (Image.fromarray(GREY + page) for page in np.arange(3, dtype=np.uint8))
     first.save(path := tmp_path / f"a{suffix}", save_all=True, append_images=others)
     np.testing.assert_array_equal(read(path, 2, 4)["x"], [GREY, GREY + 1, GREY + 2])
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".png"])
+def test_a_file_that_is_cut_short_loses_no_page_in_silence(tmp_path, suffix):
+    first, *others = (Image.fromarray(GREY + page) for page in np.arange(3, dtype=np.uint8))
+    first.save(path := tmp_path / f"a{suffix}", save_all=True, append_images=others)
+    content = path.read_bytes()
+    for length in range(0, len(content), 5):
+        path.write_bytes(content[:length])
+        with suppress(InputError):
+            assert len(read(path, 2, 4)["x"]) == 3
 
 
 @pytest.fixture

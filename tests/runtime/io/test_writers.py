@@ -1,16 +1,17 @@
 import csv
 import io
 import json
+import sys
 
 import numpy as np
 import pyarrow.parquet
 import pytest
 
-from hecompile import OptionError
+from hecompile import OptionError, ResourceError
 from hecompile.cli.answers import deliver
 from hecompile.runtime.interface.results import Results
 from hecompile.runtime.interface.steps import Interface, ModelOutput
-from hecompile.runtime.io.writers import write_results
+from hecompile.runtime.io.writers import write_results, writer
 
 LABELS = ("007", "=1+1", 'a,"b"\n', "-1")
 
@@ -89,3 +90,9 @@ def test_a_pipe_gets_the_files_bytes_and_a_terminal_no_control_character(
         assert rb"\x1b[2Jx\ty" in stream.buffer.getvalue()
     else:
         assert stream.buffer.getvalue() == (tmp_path / "y.csv").read_bytes()
+
+
+def test_parquet_without_its_extra_is_refused_before_any_work(results, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(ResourceError, match="extra 'parquet'"):
+        writer("y.parquet", results.interface)

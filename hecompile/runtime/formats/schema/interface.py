@@ -79,8 +79,8 @@ class TokenCounts(Record):
     stages: tuple[Normalize | Tokenize, ...]
     grams: tuple[tuple[str, ...], ...]
     places: Array
-    size: int
-    most_skipped: int
+    size: Annotated[int, Meta(ge=1, le=1 << 27)]
+    most_skipped: Annotated[int, Meta(ge=0)]
     scaling: Literal["count", "binary", "log"]
     norm: Literal["", "L1", "L2", "MAX"]
 
