@@ -10,7 +10,6 @@ import numpy as np
 
 from hecompile.analysis.accuracy import Accuracy, Judge
 from hecompile.common.arrays import Values
-from hecompile.compiler.targets import whole_numbers
 from hecompile.crypto.ckks.leakage import values_per_key
 from hecompile.runtime.interface.decoding import Decoding
 
@@ -22,19 +21,38 @@ _FINEST = 2
 _HALVINGS = 12
 
 
+def whole_numbers(values: Values) -> Values:
+    """Which columns of each output hold small whole numbers only, which should come back exact."""
+    return {
+        key: ((y == np.rint(y)) & (np.abs(y) < 2**20)).all(axis=0) & (np.ptp(y, axis=0) > 0)
+        for key, y in values.items()
+    }
+
+
+def coarsest_steps(judge: Judge) -> Values:
+    """For each column of each output, a power of two."""
+    whole = whole_numbers(judge.exact)
+    return {
+        key: np.minimum(
+            np.exp2(np.floor(np.log2(_SHARE * _STEPS_PER_RMS * allowance))),
+            np.where(whole[key], 1, np.inf),
+        )
+        for key, allowance in judge.allowances.items()
+    }
+
+
 def round_answers(
     judge: Judge, decoding: Decoding, decrypted: Values, noise: Values, ring_degree: int
 ) -> tuple[Decoding, Accuracy]:
     """`decrypted` are the circuit's outputs for the judge's rows, with RMS noise `noise`."""
-    codings, whole = decoding.codings, whole_numbers(judge.exact)
+    codings = decoding.codings
     noise = {key: np.maximum(noise[key] * c.unit, 2.0**-500) for key, c in codings.items()}
     unrounded = judge.measure(decoding.decode(decrypted))
     for halvings in range(_HALVINGS):
-        steps = {}
-        for key, allowance in judge.allowances.items():
-            coarsest = np.floor(np.log2(_SHARE * _STEPS_PER_RMS * allowance)) - halvings
-            coarsest = np.where(whole[key], np.minimum(coarsest, 0), coarsest)
-            steps[key] = np.exp2(np.maximum(coarsest, np.ceil(np.log2(_FINEST * noise[key]))))
+        steps = {
+            key: np.maximum(step / 2**halvings, np.exp2(np.ceil(np.log2(_FINEST * noise[key]))))
+            for key, step in coarsest_steps(judge).items()
+        }
         distance = min(float((steps[key] / noise[key]).min()) for key in steps)
         rounding = replace(
             decoding,

@@ -13,6 +13,7 @@ from hecompile.compiler.targets import CkksTask, affordable_ckks_task, target, w
 from hecompile.errors import ModelError, ResourceError
 from hecompile.ir.interpreter import evaluate
 from hecompile.ir.rewrite import elements, take
+from hecompile.runtime.interface.decoding import Decoding
 from hecompile.runtime.schemes.protocol import scheme
 
 _SIMULATED_ELEMENTS = 1 << 25
@@ -44,15 +45,22 @@ def lower_to_ckks(job: Job) -> Job:
             degree,
         )
         attempts.append(Result(lowered, accuracy, task.target.proven is not None, decoding))
-        is_good = accuracy.measured_excess <= 1 and accuracy.excess <= max(
-            1, 1.1 * noiseless.excess
-        )
-        if is_good or lowered.shortfall:
+        limit = max(1, 1.1 * noiseless.excess)
+        is_accurate = accuracy.measured_excess <= 1 and accuracy.excess <= limit
+        if (is_accurate and _key_lasts(job, decoding)) or lowered.shortfall:
             break
-        finer = float(np.clip(2 * accuracy.excess, 4, 64))
+        finer = 1.0 if is_accurate else float(np.clip(2 * accuracy.excess, 4, 64))
         allowances = {key: allowed / finer for key, allowed in task.target.allowances.items()}
-        task = replace(task, target=replace(task.target, allowances=allowances))
-    best = min(attempts, key=lambda r: (r.accuracy.measured_excess > 1, r.accuracy.excess))
+        rounding = {key: coding.step / coding.unit for key, coding in decoding.codings.items()}
+        task = replace(task, target=replace(task.target, allowances=allowances, rounding=rounding))
+    best = min(
+        attempts,
+        key=lambda r: (
+            r.accuracy.measured_excess > 1,
+            not _key_lasts(job, r.decoding),
+            r.accuracy.excess,
+        ),
+    )
     return _finished(job, best, rows)
 
 
@@ -62,6 +70,11 @@ def lower_to_tfhe(job: Job) -> Job:
     lowered = lower(job.graph, target(job, "tfhe", job.sample.for_fitting(job.imported)), job.judge)
     accuracy = job.judge.measure(_simulate(lowered, job.judge.inputs))
     return _finished(job, Result(lowered, accuracy), accuracy.rows)
+
+
+def _key_lasts(job: Job, decoding: Decoding) -> bool:
+    """Whether a key is good for a whole batch, within which it cannot be renewed."""
+    return (decoding.values_per_key or 0) >= job.options.batch_size * decoding.values_per_row
 
 
 def _lowered(task: CkksTask) -> tuple[CkksTask, Lowered]:

@@ -8,6 +8,7 @@ import numpy as np
 from hecompile.analysis.ranges import interval_bounds
 from hecompile.backends.target import Target
 from hecompile.common.arrays import Values
+from hecompile.compiler.answer_rounding import coarsest_steps, whole_numbers
 from hecompile.compiler.job import Job
 from hecompile.errors import ModelError, ResourceError
 from hecompile.ir.graph import Graph
@@ -51,14 +52,6 @@ def target(job: Job, backend: str, samples: Values) -> Target:
     )
 
 
-def whole_numbers(values: Values) -> Values:
-    """Which columns of each output hold small whole numbers only, which should come back exact."""
-    return {
-        key: ((y == np.rint(y)) & (np.abs(y) < 2**20)).all(axis=0) & (np.ptp(y, axis=0) > 0)
-        for key, y in values.items()
-    }
-
-
 def ckks_task(job: Job, graph: Graph, proves: bool) -> CkksTask:
     """`graph` is the job's, or a candidate for its place. One with alarms is never proven."""
     judge, alarms = job.judge, alarm.alarms_of(graph)
@@ -74,7 +67,8 @@ def ckks_task(job: Job, graph: Graph, proves: bool) -> CkksTask:
     proven = interval_bounds(graph, asked.bounds) if proves and not alarms else None
     if proven and not all(np.isfinite(proven[name]).all() for name in graph.outputs.values()):
         proven = None
-    asked = replace(asked, allowances=allowances, proven=proven)
+    rounding = {key: step / codings[key].unit for key, step in coarsest_steps(judge).items()}
+    asked = replace(asked, allowances=allowances, rounding=rounding, proven=proven)
     return CkksTask(graph, asked, Decoding(codings, alarms))
 
 

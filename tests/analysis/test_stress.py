@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -43,7 +45,7 @@ def test_a_model_with_jumps_is_tried_on_many_more_rows(function, jumps):
 
 def test_a_heavier_tail_gets_a_wider_interval_that_holds_new_rows():
     graph, rng, widenings = perceptron(), np.random.default_rng(0), []
-    for draw in (rng.normal, rng.laplace):
+    for draw in (partial(rng.uniform, -1, 1), rng.laplace):
         fitting, held_out, new = ({"x": draw(size=(n, 8))} for n in (3000, 2000, 50_000))
         extent = extents(graph, fitting, held_out)["f1"]
         low, high = extent.seen

@@ -231,3 +231,9 @@ def test_answers_are_rounded_above_their_noise():
     assert (steps == np.rint(steps)).all()
     assert np.ptp(steps, axis=0).max() <= 1
     assert program.report.values_per_key >= 1000
+
+
+def test_a_key_is_good_for_a_whole_batch():
+    report = hecompile.compile(two_layers(SQUARE, 20), normal(500), batch_size=4096).report
+
+    assert report.values_per_key >= 4096 * 20
