@@ -5,6 +5,10 @@ import onnxruntime
 import pytest
 
 import hecompile
+from hecompile.backends.ckks import lower as ckks
+from hecompile.backends.ckks.emit.select import Fidelity
+from hecompile.circuits.ckks.simulator import simulate
+from hecompile.ir.interpreter import evaluate
 from tests.support.frontend import model
 
 SIZES = (1, 2, 3, 7, 16, 33, 100)
@@ -61,15 +65,29 @@ def random_model(rng, is_wide):
     return model(f"{signature} {{ {' '.join(lines)} }}", **weights), shape
 
 
+@pytest.fixture
+def lowerings(monkeypatch):
+    """Each graph that the back end makes a circuit of, with what it knows of it."""
+    seen, lowered = [], ckks.Lowering.lowered
+    monkeypatch.setattr(ckks.Lowering, "lowered", lambda self: seen.append(self) or lowered(self))
+    return seen
+
+
 @pytest.mark.parametrize("seed", range(30))
-def test_three_results_agree(seed):
+def test_three_results_agree(seed, lowerings):
     rng, is_wide = np.random.default_rng(seed), seed % 5 == 0
     source, shape = random_model(rng, is_wide)
     batch_size = int(rng.choice([1, 2] if is_wide else [1, 1, 5, 100, 4096]))
     x = rng.uniform(-1, 1, (300, *shape)).astype(np.float32)
-    program = hecompile.compile(
-        source, calibration=x, batch_size=batch_size, task="regression", backend="ckks"
-    )
+    options = {"task": "regression", "backend": "ckks", "tolerance": 1e-3}
+    program = hecompile.compile(source, calibration=x, batch_size=batch_size, **options)
+
+    # Without noise or rounded weights, any difference from the graph is the compiler's fault.
+    graph, inputs = lowerings[-1].samples.graph, lowerings[-1].samples.rows
+    exact = simulate(lowerings[-1].plan().build(Fidelity.EXACT).circuit, inputs, is_noisy=False)
+    for name, values in evaluate(graph, inputs).items():
+        assert np.abs(exact[name] - values).max() <= 1e-9 * max(1, np.abs(values).max())
+
     expected = onnxruntime.InferenceSession(source.SerializeToString()).run(None, {"x": x})[0]
     rows = min(batch_size + 1, len(x))
     for result in (program.simulate(x[:rows]), program.predict(x[:rows])):

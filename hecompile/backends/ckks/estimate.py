@@ -78,7 +78,7 @@ def price_circuit(
     typical, spent = seconds * costs.TYPICAL_SHARE, defaultdict[str, float](float)
     for node, time in zip(nodes, times, strict=True):
         spent[node] += time * typical / whole.seconds
-    depths = {operation.node: stage for operation, stage in problem.stages.items()}
+    depths = {operation.node: stage for operation, stage in problem.stages(True).items()}
     figures = Figures(
         depth=problem.depth,
         request_bytes=chunks * request,

@@ -54,6 +54,10 @@ class Plan:
         """Lower is better: fitting in memory counts first, then precision, then cost."""
         return 0 if self.fits else self.sketch.least_memory_bytes, self.excess, self.sketch.cost
 
+    @property
+    def _stages(self) -> Mapping[Operation, int]:
+        return self.problem.stages(bool(self.bootstrapping))
+
     @cached_property
     def _levels(self) -> Sequence[int]:
         """Of each stage."""
@@ -64,7 +68,7 @@ class Plan:
     def _highest_reads(self, operations: Iterable[Operation]) -> dict[Operation, int]:
         highest: dict[Operation, int] = {}
         for operation in operations:
-            level = self._levels[self.problem.stages[operation]] + 1
+            level = self._levels[self._stages[operation]] + 1
             highest |= {source: max(highest.get(source, 0), level) for source in operation.sources}
         return highest
 
@@ -72,12 +76,12 @@ class Plan:
         """The operations between each cut and the next. A bundle needs all its values at once."""
         cuts = np.cumsum(np.diff(self._levels, prepend=self._levels[0] + 1) >= 0)
         runs: list[list[Operation]] = [[] for _ in range(cuts[-1] + 1)]
-        for operation, stage in self.problem.stages.items():
+        for operation, stage in self._stages.items():
             runs[cuts[stage]].append(operation)
         return runs
 
     def _leveled(self, keys: KeyChooser) -> Leveler:
-        stages, way = self.problem.stages, self.bootstrapping
+        stages, way = self._stages, self.bootstrapping
         leveler = Leveler(self.chain, keys, iterates=bool(way and way.iterates))
         highest, capacity = (self._highest_reads(stages), way.bundle_capacity) if way else ({}, 0)
         for run in self._runs() if capacity else [list(stages)]:

@@ -52,9 +52,14 @@ class Planner:
         return PriceList(ring, self.problem.profile)
 
     def _choose_layouts(self, frame: Frame, bootstraps: bool) -> dict[Operation, Choice]:
-        limbs = {o: self._limbs(stage, bootstraps) for o, stage in self.problem.stages.items()}
+        limbs = {
+            o: self._limbs(stage, bootstraps)
+            for o, stage in self.problem.stages(bootstraps).items()
+        }
         prices = self._guessed_prices(frame, bootstraps)
-        return choose_layouts(self.problem.network, prices, frame, limbs, self._spread)
+        return choose_layouts(
+            self.problem.network, prices, frame, limbs, self._spread, not bootstraps
+        )
 
     def scales(self, frame: Frame, bootstraps: bool, margins: Margins) -> RequiredScales:
         problem, choices = self.problem, self.layouts(frame, bootstraps)
@@ -62,7 +67,13 @@ class Planner:
         public_key = problem.target.public_key
         margins = replace(margins, key_bits=margins.key_bits + problem.key_bits(2 * frame.slots))
         scales = required_scales(
-            problem.stages, problem.gains, choices, frame, public_key, margins, neighbours
+            problem.stages(bootstraps),
+            problem.gains,
+            choices,
+            frame,
+            public_key,
+            margins,
+            neighbours,
         )
         for index, stage in enumerate(scales.stages):
             stage.limb_seconds /= self._limbs(index, bootstraps)
@@ -138,7 +149,7 @@ class Planner:
         layouts, budget = {o: c.layout for o, c in choices.items()}, margins.bootstrap_error
         known = (layouts, problem.gains, problem.proven_bounds)
         for way in options.options(
-            problem.stages, scales.stages, *known, frame, bootstrappers, budget
+            problem.stages(True), scales.stages, *known, frame, bootstrappers, budget
         ):
             excess = max(way.error / budget, 2 ** (needed - bits - _PESSIMISM))
             chain = way.bootstrapper.chain

@@ -12,7 +12,7 @@ from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.precision import headroom, sensitivity
 from hecompile.backends.ckks.precision.bounds import operation_bounds
 from hecompile.backends.ckks.precision.samples import Samples
-from hecompile.backends.ckks.precision.stages import assign_stages
+from hecompile.backends.ckks.precision.stages import assign_stages, with_late_squares
 from hecompile.backends.ckks.translate import Fusion, repeated_factors, translate
 from hecompile.common.arrays import Bounds, Floats
 from hecompile.crypto.ring.profile import DeviceProfile
@@ -35,8 +35,9 @@ class Problem:
         self.target, self.profile, self._bounds = samples.target, profile, bounds
         self.memory_bytes, self._samples = self.target.allowed_bytes, samples
         self.network = translate(samples.graph, samples.sizes, samples.allowances, fusion)
-        self.stages = assign_stages(self.network.operations)
-        self.depth = max(self.stages.values())
+        self._stages = assign_stages(self.network.operations)
+        self._leveled_stages = with_late_squares(self._stages)
+        self.depth = max(self._stages.values())
         self.ranges = headroom.output_ranges(self.network, samples, bounds)
         self.fillers = headroom.fillers(self.network, samples, self.ranges)
         with np.errstate(all="ignore"):
@@ -46,6 +47,10 @@ class Problem:
                 raise ModelError(
                     f"no precision is enough for {operation.node}: its errors overflow"
                 )
+
+    def stages(self, bootstraps: bool) -> Mapping[Operation, int]:
+        """Each operation's stage, in the order of evaluation."""
+        return self._stages if bootstraps else self._leveled_stages
 
     def key_bits(self, degree: int) -> float:
         """How many bits below the allowances the noise that depends on the key has to stay."""

@@ -16,7 +16,7 @@ from hecompile.crypto.ring.ring import MAX_MODULUS_BITS, SPARSE_DEGREE
 _FEWEST_RUNS = 4  # of rows; with fewer, plaintexts are short enough either way
 _SPARE_BITS = ((1.5, 0), (1.5, 3), (3.0, 3), (6.0, 3))
 """Ever more bits to add to the margin of the noise that depends on the key, and to the limits."""
-_NEARLY_FREE = 1.05
+_NEARLY_FREE, _MOST_EXTRA_SECONDS = 1.05, 0.05
 
 
 def best(plans: Iterable[Plan | None]) -> Plan | None:
@@ -89,11 +89,12 @@ class Search:
         if plan.bootstrapping:  # whose noise does not shrink with more bits
             return plan
         seconds, cost = plan.sketch.figures.estimated_seconds, plan.sketch.cost
+        most_seconds = min(_NEARLY_FREE * seconds, seconds + _MOST_EXTRA_SECONDS)
         for key_bits, limit_bits in _SPARE_BITS:
             roomier = replace(margins, key_bits=margins.key_bits + key_bits, limit_bits=limit_bits)
             other = self._in_frame(plan.frame, roomier, False)
             if not (other and other.fits and other.sketch.cost <= _NEARLY_FREE * cost):
                 break
-            if other.sketch.figures.estimated_seconds <= _NEARLY_FREE * seconds:
+            if other.sketch.figures.estimated_seconds <= most_seconds:
                 plan = other
         return plan

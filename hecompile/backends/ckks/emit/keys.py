@@ -11,7 +11,7 @@ from hecompile.circuits.ckks import instructions as c
 from hecompile.crypto.ring.ring import MAX_TERMS
 
 _SLACK_STEP = 6
-_SPECIAL_COUNTS = (1, 2, 3, 5, 8)  # few, so that layers can share their keys
+_SPECIAL_COUNTS = (1, 2, 3, 5, 6, 8, 10)  # few, so that layers can share their keys
 
 
 class MissingKeyError(Exception):

@@ -75,9 +75,10 @@ class _Search:
         frame: Frame,
         limbs: Mapping[Operation, int],
         spread: Collection[Operation],
+        widens: bool,
     ) -> None:
         self._network, self._prices, self._frame, self._limbs = network, prices, frame, limbs
-        self._features = frame.features
+        self._features, self._widens = frame.features, widens
         self._choice = cache(self._priced)
         # A product and its operands must lie alike. The first of such a family decides.
         families = nx.utils.UnionFind()
@@ -115,6 +116,8 @@ class _Search:
                 found.append(source)
             elif self._features > 1:
                 found.append(layouts.anchored(reader or weights, source, self._frame))
+                if self._widens:
+                    found += layouts.widened(reader or weights, source, self._frame)
         if not found or any(isinstance(weights, Map) for _, weights in operation.terms):
             most = max(self._features, _SPARSEST * operation.size)
             found = [layout for layout in found if layout.count * layout.period <= most]
@@ -205,6 +208,10 @@ def choose_layouts(
     frame: Frame,
     limbs: Mapping[Operation, int],
     spread: Collection[Operation],
+    widens: bool,
 ) -> dict[Operation, Choice]:
-    """The operations in `spread` get empty slots beside their values, where there is room."""
-    return _Search(network, prices, frame, limbs, spread).run()
+    """The operations in `spread` get empty slots beside their values, where there is room.
+
+    With `widens`, a value may take a longer period than it needs. A bootstrap would pay for that.
+    """
+    return _Search(network, prices, frame, limbs, spread, widens).run()

@@ -110,13 +110,34 @@ def _bits(values: Indices, used: bool) -> list[int]:
     return [bit for bit in range(62) if mask >> bit & 1 == used]
 
 
-def anchored(weights: Map, source: Layout, frame: Frame) -> Layout:
-    """Leave each output over its anchor, so that a convolution has one diagonal for each tap."""
+def _over_anchors(weights: Map, source: Layout) -> tuple[Indices, Indices]:
+    """Each output's anchor's position, and its rank among the outputs that share that anchor."""
     base = source.position[weights.anchors]
     base, order = base - base.min(), np.argsort(base, kind="stable")
     rank = np.empty(len(base), np.int64)
     rank[order] = np.arange(len(base)) - np.searchsorted(base[order], base[order])
+    return base, rank
+
+
+def anchored(weights: Map, source: Layout, frame: Frame) -> Layout:
+    """Leave each output over its anchor, so that a convolution has one diagonal for each tap."""
+    base, rank = _over_anchors(weights, source)
     return Layout.at(base | _move_bits(rank, _bits(rank, True), _bits(base, False)), frame)
+
+
+def widened(weights: Map, source: Layout, frame: Frame) -> Iterator[Layout]:
+    """Like `anchored`, with some channels over the source's repeats, which saves diagonals."""
+    first, end = source.period.bit_length() - 1, frame.features.bit_length() - 1
+    if first == end:
+        return
+    base, rank = _over_anchors(weights, source)
+    if not (base.any() and rank.any()):
+        return
+    used = _bits(source.position, True)
+    inner = sorted((bit for bit in _bits(base, False) if bit < first), key=lambda b: b not in used)
+    for stop in {first + 1, min(first + 2, end)}:
+        places = [*range(first, stop), *inner, *range(stop, 62)]
+        yield Layout.at(base | _move_bits(rank, _bits(rank, True), places), frame)
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,6 +34,18 @@ def assign_stages(operations: list[Operation]) -> dict[Operation, int]:
     return stages
 
 
+def with_late_squares(stages: Mapping[Operation, int]) -> dict[Operation, int]:
+    """The stages for a chain without bootstraps. A square that only sinks read, such as the last
+    of an alarm, joins the last products, where it has few limbs."""
+    late, ends = max(stages.values()) - 1, set(sinks(stages))
+    if not any(operation.products for operation, stage in stages.items() if stage == late):
+        return dict(stages)
+    urgent = {source for o in stages if o not in ends for source in o.sources}
+    waiting = {source for o in ends for source in o.sources} - urgent
+    squares = (o for o in waiting if len(o.sources) == 2 and len(set(o.factors)) == 1)
+    return {**stages, **dict.fromkeys(squares, late)}
+
+
 @dataclass
 class Stage:
     """What the operations of one stage require of the modulus chain, and what they cost."""
