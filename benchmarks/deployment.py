@@ -133,7 +133,8 @@ def rolling(bench):
                     raise SystemExit(f"the answer for row {index} is another version's")
                 errors.append(named.error(outputs, [index]))
                 answered.append(ids.index(results.version))
-                resident.append(process.memory_info().rss / 1e6)
+                memory = process.memory_info()  # Mapped files, such as keys, count as shared.
+                resident.append((memory.rss - getattr(memory, "shared", 0)) / 1e6)
 
     with serving(bench.folder / "server.hec") as (url, process), ThreadPoolExecutor(8) as pool:
         asking = [pool.submit(ask, first) for first in range(8)]
@@ -149,7 +150,7 @@ def rolling(bench):
         "worst_error": float(max(errors)),
         "sets_of_parameters": len({b.program.server_program.key_parameters for b in benches}),
         "key_mb": [round(each.program.report.evaluation_key_bytes / 1e6) for each in benches],
-        "server_mb_by_twentieth": [round(max(part)) for part in np.array_split(resident, 20)],
+        "private_mb_by_twentieth": [round(max(part)) for part in np.array_split(resident, 20)],
         "counts": counts,
     }
 

@@ -18,6 +18,8 @@ from hecompile.runtime.formats.key_and_ciphertext_files import (
 )
 from hecompile.runtime.formats.program_files import ClientProgram, ProgramFile, ServerProgram
 from hecompile.runtime.formats.stored_file import StoredFile, read_header
+from hecompile.runtime.interface.rows import Range
+from hecompile.runtime.interface.steps import ModelInput
 from hecompile.runtime.program import server_path
 
 _KINDS: tuple[type[StoredFile], ...] = (
@@ -63,16 +65,7 @@ def describe(path: PathLike) -> dict[str, Any]:
 
 def _program_facts(program: ProgramFile) -> dict[str, Any]:
     interface, ranges = program.contract.interface, program.contract.ranges
-    inputs = [
-        {
-            "name": spec.name,
-            "shape": list(spec.shape),
-            "dtype": spec.dtype,
-            "range": [_finite(ranges[spec.name].low.min()), _finite(ranges[spec.name].high.max())],
-            **({"columns": list(spec.columns)} if spec.columns else {}),
-        }
-        for spec in interface.inputs
-    ]
+    inputs = [_input_facts(spec, ranges[spec.name]) for spec in interface.inputs]
     outputs = [
         {"name": o.name, "shape": list(o.shape), "dtype": o.dtype} for o in interface.outputs
     ]
@@ -86,6 +79,18 @@ def _program_facts(program: ProgramFile) -> dict[str, Any]:
         **({} if limit is None else {"values_per_key": limit}),
         **program.client_scheme.describe(),
     }
+
+
+def _input_facts(spec: ModelInput, accepted: Range) -> dict[str, Any]:
+    facts: dict[str, Any] = {"name": spec.name, "shape": list(spec.shape), "dtype": "text"}
+    if not spec.is_text:
+        bounds = [_finite(accepted.low.min()), _finite(accepted.high.max())]
+        facts |= {"dtype": spec.dtype, "range": bounds}
+    if any(categories := [len(vocabulary.words) for vocabulary in spec.vocabularies]):
+        facts["categories"] = categories
+    if spec.columns:
+        facts["columns"] = list(spec.columns)
+    return facts
 
 
 def _finite(bound: float) -> float | None:

@@ -1,7 +1,9 @@
 """What a server holds, and keeps within its memory: a program's versions and the clients' keys."""
 
+import ctypes
 import gc
 import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -112,7 +114,7 @@ class Deployment:
                 self.keys.remove(held.key.header.key)
         if self._unloaded:
             self._unloaded.clear()
-            gc.collect()  # A circuit's caches refer to themselves.
+            _give_back_memory()
 
     def _admit(self, version: Version) -> None:
         version.require_room(self.settings.device, self._host_bytes, self._device_bytes)
@@ -142,7 +144,15 @@ class Deployment:
     def _free_until(self, has_room: Callable[[], bool], spared: HeldKey | None = None) -> None:
         """Drop what is cheapest to get back first. With nothing left to drop, the work goes on."""
         while not has_room() and (self.keys.unbind(spared) or self.keys.evict(spared)):
-            gc.collect()
+            _give_back_memory()
+
+
+def _give_back_memory() -> None:
+    """Return what has been dropped to the system, which counts it against the limit until then."""
+    gc.collect()  # A circuit's caches refer to themselves.
+    # glibc keeps freed pages in the heap of the thread that used them.
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _fitting(free_bytes: int, sizes: Sequence[int]) -> int:
