@@ -1,5 +1,9 @@
 """Files, batch axes, refusals and limits."""
 
+import os
+import subprocess
+import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx.helper import make_function, make_node, make_opsetid
 
-from hecompile.errors import Error, FileError, ModelError
+from hecompile.errors import Error, FileError, ModelError, ResourceError
 from hecompile.frontend import import_model
 from hecompile.frontend.operators.table import operator_table
 from tests.support.frontend import assert_close, checked, kinds, model, random_rows, run
@@ -270,3 +274,53 @@ def test_a_long_chain_needs_no_recursion():
     assert kinds(checked(model(f"(float[N,2] v0) => (float[N,2] v1200) {{ {body} }}"))) == [
         "Function"
     ]
+
+
+def test_an_input_past_the_limit_is_named_with_its_own_size():
+    text = f"(float[N,{2**25 + 1}] x) => (float[] y) {{ y = Relu(x) }}"
+    with pytest.raises(ModelError, match=r"'x' has 33,554,433 values a row.* limit is 33,554,432"):
+        import_model(model(text))
+
+
+def test_a_limit_names_the_node_that_passes_it():
+    text = "(float[1,4] x) => (float[] y) { [big] y = Tile(x, times) }"
+    with pytest.raises(ModelError, match=r"^Tile \('big'\) needs 400,000,000 values at once"):
+        import_model(model(text, times=[1, 10**8]))
+
+
+def test_a_file_past_the_limit_is_not_called_damaged(tmp_path):
+    with open(tmp_path / "big.onnx", "wb") as file:
+        file.truncate(2**31 + 1)
+    with pytest.raises(ModelError, match="has 2,147,483,649 bytes"):
+        import_model(tmp_path / "big.onnx")
+
+
+def test_importing_keeps_within_the_memory_allowed_or_refuses_first():
+    text = f"(float[N,{2**16}] x) => (float[] y) {{ s = Sin(x)  y = ReduceMean(s, axes) }}"
+    source, outcomes = model(text, axes=[1]), set()
+    for allowed in (2**20, 2**23, 2**24, 2**25):
+        tracemalloc.start()
+        try:
+            outcomes.add(type(import_model(source, memory_bytes=allowed)))
+        except ResourceError as error:
+            outcomes.add(type(error))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < allowed
+    assert len(outcomes) == 2
+
+
+def test_onnxruntime_leaves_no_telemetry_behind(tmp_path):
+    onnx.save(model(DENSE, w=(4, 3)), path := tmp_path / "model.onnx")
+    script = f"""
+import os, sys, numpy
+from hecompile.frontend import import_model
+imported = import_model({str(path)!r})
+assert "onnxruntime" not in sys.modules
+imported.reference({{"x": numpy.zeros((1, 4))}})
+assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+"""
+    names = os.environ.keys() - {"ORT_DISABLE_TELEMETRY", "XDG_CACHE_HOME"}
+    environment = {name: os.environ[name] for name in names} | {"HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    assert not list(tmp_path.rglob("*Microsoft*"))

@@ -42,7 +42,8 @@ def mapped(x: Tensor, keys: NDArray[Any], labels: NDArray[Any], default: Any) ->
     """The label of the key that each element equals, or else `default`."""
     order = np.argsort(keys)
     numbers = _numbers(keys)[order]
-    margin = 0.5 if is_whole(x) and is_whole(keys) else np.spacing(np.float32(np.abs(numbers))) / 2
+    spacing = np.spacing(np.abs(numbers).astype(np.float32)).astype(np.float64)
+    margin = 0.5 if is_whole(x) and is_whole(keys) else spacing / 4
     values = np.full(2 * len(keys) + 1, float(default))
     values[1::2] = _numbers(labels)[order]
     table = Table(np.c_[numbers - margin, numbers + margin].ravel(), values[:, None])
