@@ -7,6 +7,8 @@ from hecompile.frontend.trees.nodes import Nodes
 from hecompile.ir.affine import AffineForm
 from hecompile.ir.factors import Matrix
 
+_FEW = 4
+"""Up to this many conditions, `u` is scaled by a power of two, which keeps its weights exact."""
 _NEARLY_ONE = 1 - 2.0**-20
 """The largest `u`. Its powers then neither pass 1 nor shrink, so a fixed point holds them well."""
 
@@ -33,7 +35,7 @@ def zero_test(nodes: Nodes, failures: AffineForm[str], most: int) -> AffineForm[
     if most == 1:
         return failures * -1 + 1
     n = 2 if most == 2 else -(-most // 4) * 4
-    unit = _NEARLY_ONE / (n + 1)
+    unit = 1 / (2 * n) if n <= _FEW else _NEARLY_ONE / (n + 1)
     values = (n + 1 - 2 * np.arange(most + 1.0)) * unit  # of each node, for m = 0, ..., most
     u = nodes.linear((failures * -2 + (n + 1.0)) * unit, _span(values))
     roots, values = (np.arange(1, n, 2) * unit) ** 2, values**2

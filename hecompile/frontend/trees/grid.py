@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hecompile.common.arrays import Arrays, Floats, Indices
-from hecompile.frontend.trees.nodes import Nodes, by_input
+from hecompile.frontend.trees.nodes import BIT, Nodes, by_input
 from hecompile.frontend.trees.rules import RuleSet
 from hecompile.frontend.trees.thresholds import Thresholds
 from hecompile.ir.affine import AffineForm
@@ -29,6 +29,8 @@ from hecompile.runtime.interface.steps import Interface
 
 _MANY_THRESHOLDS = 8
 _UNBOUNDED = 1e30
+_ZERO_SHARE = 1e-3
+"""Of a cell. A threshold this small is zero, but for rounding."""
 _SIDES: Final = ("left", "right")
 
 _Flags = Callable[[Indices, int, Indices], AffineForm[str]]
@@ -48,7 +50,12 @@ class Grid:
 
 
 def compare_by_digits(
-    nodes: Nodes, interface: Interface, rules: RuleSet, grid: Grid | None, rows: Arrays | None
+    nodes: Nodes,
+    interface: Interface,
+    rules: RuleSet,
+    grid: Grid | None,
+    of_bits: bool,
+    rows: Arrays | None,
 ) -> AffineForm[str]:
     """Whether each feature is below its threshold: exactly, or else on a `grid`.
 
@@ -73,10 +80,15 @@ def compare_by_digits(
             digits = np.transpose([digit_of(thresholds.edges, p, rules.dtype) for p in places])
             ranks = RankDigits(name, source, columns, tuple(places.tolist()), rules.dtype)
             base, flags = BASE, _rank_flags(nodes, ranks)
-        is_low = thresholds.if_missing
-        missing = flags(lanes, 0, base * is_low) * -1 + is_low * 1.0
-        below = _below(nodes, flags, lanes, digits, base, 0) + missing
-        parts.append(below.scattered(at, len(own)))
+        table, copies = np.unique(
+            np.c_[lanes, thresholds.if_missing, digits], axis=0, return_inverse=True
+        )
+        lanes, is_low, digits = table[:, 0], table[:, 1], table[:, 2:]
+        below = _Digits(nodes, flags, lanes, digits, base, of_bits).below(range(digits.shape[1]))
+        below += flags(lanes, 0, base * is_low) * -1 + is_low * 1.0
+        if len(below.matrices) > 1:  # Flags join a product at no cost, but not a later sum.
+            below = nodes.whole(nodes.linear(below, BIT))
+        parts.append(below[copies.ravel()].scattered(at, len(own)))
     return sum(parts[1:], parts[0])
 
 
@@ -94,23 +106,33 @@ def _rank_flags(nodes: Nodes, step: RankDigits) -> _Flags:
     )
 
 
-def _below(
-    nodes: Nodes, flags: _Flags, lanes: Indices, digits: Indices, base: int, place: int
-) -> AffineForm[str]:
-    """Whether each column's digits, from `place` on, spell a number below its row of `digits`.
+@dataclass(frozen=True, eq=False)
+class _Digits:
+    """Compares the digits of the columns at `lanes` with `limits[thresholds, places]`."""
 
-    They do if the first is lower, or if it is the same and the following ones are lower.
-    """
-    lower = flags(lanes, place, digits[:, 0])
-    open_ended = np.flatnonzero(digits[:, 1:].any(axis=1))
-    if not len(open_ended):
-        return lower
-    table, copies = np.unique(np.c_[lanes, digits][open_ended], axis=0, return_inverse=True)
-    own, first = table[:, 0], table[:, 1]
-    same = flags(own, place, np.minimum(first + 1, base)) - flags(own, place, first)
-    following = _below(nodes, flags, own, table[:, 2:], base, place + 1)
-    both = nodes.product(nodes.linear(same), nodes.linear(following), of_bits=True)
-    return lower + nodes.picked(both, copies.ravel()).scattered(open_ended, len(lanes))
+    nodes: Nodes
+    flags: _Flags
+    lanes: Indices
+    limits: Indices
+    base: int
+    in_a_chain: bool
+    """Whether to take the fewest products, or else the fewest levels."""
+
+    def below(self, places: range) -> AffineForm[str]:
+        """They are below if the first ones are, or if those are the same and the rest are below."""
+        if len(places) == 1:
+            return self.flags(self.lanes, places[0], self.limits[:, places[0]])
+        cut = 1 if self.in_a_chain else len(places) // 2
+        rest = self.nodes.linear(self.below(places[cut:]))
+        both = self.nodes.product(self._same(places[:cut]), rest, of_bits=True)
+        return self.nodes.whole(both) + self.below(places[:cut])
+
+    def _same(self, places: range) -> str:
+        if len(places) > 1:
+            halves = places[: len(places) // 2], places[len(places) // 2 :]
+            return self.nodes.product(*map(self._same, halves), of_bits=True)
+        following = np.minimum(self.limits[:, places[0]] + 1, self.base)
+        return self.nodes.linear(self.flags(self.lanes, places[0], following) - self.below(places))
 
 
 def _values(thresholds: Thresholds, dtype: str) -> Floats:
@@ -155,7 +177,9 @@ def _edges(
     that to the side of the round number next to the threshold, which data is likely to hit.
     """
     cells, levels = step.cells(values, lanes), step.base**step.digits
-    votes = (np.array([_likely_value(value) for value in values.tolist()]) < values) - 0.5
+    is_zero = np.abs(values) < _ZERO_SHARE * step.step[lanes]
+    likely = np.where(is_zero, 0, [_likely_value(value) for value in values.tolist()])
+    votes = (likely < values) - 0.5
     edges = np.empty(len(values), np.int64)
     for lane, own in enumerate(_by_lane(lanes, values)):
         if rows is not None:
@@ -172,6 +196,6 @@ def _edges(
 
 def _likely_value(threshold: float) -> float:
     """A number with few digits, as data has, if one lies within rounding of the threshold."""
-    short = float(f"{threshold:.5g}") * (abs(threshold) > 1 / _UNBOUNDED)
-    is_near = abs(short - threshold) < 1e-6 * abs(threshold) + 1 / _UNBOUNDED
+    short = float(f"{threshold:.5g}")
+    is_near = abs(short - threshold) < 1e-6 * abs(threshold)
     return float(np.float32(short)) if is_near and abs(short) < _UNBOUNDED else threshold

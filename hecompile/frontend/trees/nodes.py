@@ -49,8 +49,13 @@ class Nodes:
         for source, matrix in form.matrices.items():
             matrix = sparse.csr_array(matrix, copy=True)
             matrix.eliminate_zeros()
+            is_whole = (
+                matrix.shape[0] == matrix.shape[1] == matrix.nnz == (matrix.diagonal() == 1).sum()
+            )
             bias, own = form.bias * (not parts), known if len(form.matrices) == 1 else None
-            node = Linear(source, (Gather(matrix),), bias, shape=bias.shape, known_range=own)
+            node = Linear(
+                source, (Gather(matrix),) * (not is_whole), bias, shape=bias.shape, known_range=own
+            )
             parts.append(self._add(node))
         return self.total(parts, known)
 

@@ -58,7 +58,7 @@ class Trees:
             rules = self.rules
             conditions = rules.conditions if of_bits else rules.failures
             if len(rules.thresholds):
-                below = compare_by_digits(nodes, self.model.interface, rules, grid, rows)
+                below = compare_by_digits(nodes, self.model.interface, rules, grid, of_bits, rows)
                 conditions = _composed(conditions, BELOW, below)
             if of_bits:
                 return product_of_bits(nodes, nodes.linear(conditions), rules.members)

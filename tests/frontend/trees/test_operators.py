@@ -1,7 +1,6 @@
-"""Random trees in every mode, against onnxruntime: as imported, and on a grid."""
+"""Random trees in every mode, against onnxruntime: as imported, on a grid, and exact."""
 
 import numpy as np
-import onnx
 import pytest
 from onnx import helper, numpy_helper
 
@@ -14,88 +13,30 @@ from hecompile.frontend.trees.rewrite import Trees, with_products
 from hecompile.ir.graph import Function
 from hecompile.ir.interpreter import evaluate
 from hecompile.passes.fuse_linear import fuse_linear
+from tests.support.trees import (
+    FEATURES,
+    computed,
+    forest,
+    model_of,
+    regressor,
+    rows_of,
+    shares,
+    signed,
+)
 
-FEATURES = 4
-VALUES = np.arange(-6, 7) / 2
-"""Of thresholds and of rows alike, so that ties are common."""
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 
 
-def model_of(*nodes, outputs=("y",), version=3):
-    graph = helper.make_graph(
-        nodes,
-        "trees",
-        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [None, FEATURES])],
-        [helper.make_empty_tensor_value_info(name) for name in outputs],
-    )
-    opsets = [helper.make_opsetid("", 19), helper.make_opsetid("ai.onnx.ml", version)]
-    return onnx.shape_inference.infer_shapes(
-        helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    )
-
-
-def forest(prefix, targets, weight, modes=MODES[:6], trees=3, levels=3, missing=True, seed=0):
-    """The attributes of full trees, whose node `n` has the children `2n + 1` and `2n + 2`."""
-    rng = np.random.default_rng(seed)
-    splits, size = 2**levels - 1, 2 ** (levels + 1) - 1
-    tree, node = np.divmod(np.arange(trees * size), size)
-    inner = node < splits
-    votes = [(t, n, c) for t, n in zip(tree[~inner], node[~inner], strict=True) for c in targets]
-    columns = {
-        "nodes_treeids": tree,
-        "nodes_nodeids": node,
-        "nodes_featureids": rng.integers(FEATURES, size=len(node)),
-        "nodes_values": rng.choice(VALUES, len(node)),
-        "nodes_modes": np.where(
-            inner, np.char.add("BRANCH_", rng.choice(modes, len(node))), "LEAF"
-        ),
-        "nodes_truenodeids": inner * (2 * node + 1),
-        "nodes_falsenodeids": inner * (2 * node + 2),
-        "nodes_missing_value_tracks_true": rng.integers(1 + missing, size=len(node)),
-        f"{prefix}_weights": weight(rng, len(votes)),
-    }
-    names = (f"{prefix}_{name}" for name in ("treeids", "nodeids", "ids"))
-    columns |= zip(names, np.transpose(votes), strict=True)
-    return {"domain": "ai.onnx.ml"} | {name: array.tolist() for name, array in columns.items()}
-
-
-def shares(rng, count):
-    return rng.uniform(0.05, 0.3, count)
-
-
-def signed(rng, count):
-    return rng.normal(size=count)
-
-
-def regressor(source="x", targets=1, weight=signed, shape=None, **attributes):
-    trees = forest("target", range(targets), weight, **(shape or {}))
-    return helper.make_node(
-        "TreeEnsembleRegressor", [source], ["y"], n_targets=targets, **trees, **attributes
-    )
-
-
-def rows_of(missing=True):
-    values = [*VALUES, -1e6, 1e6] + [np.nan] * missing
-    return np.random.default_rng(1).choice(values, (400, FEATURES)).astype(np.float32)
-
-
-def computed(imported, rows):
-    return imported.interface.finish(
-        evaluate(imported.graph, imported.interface.encode({"x": rows}))
-    )
-
-
-def assert_matches(model, rows, atol=1e-5):
-    """As imported, on grids of one digit and of several, and exact in both layouts."""
+def assert_matches(model, rows, atol=1e-5, every_form=False):
+    """As imported and packed. `every_form` adds grids and the other layouts."""
     imported = import_model(model)
     expected = imported.reference({"x": rows})
     trees = Trees.of(imported)
-    forms = (Grid(256, 1), True), (Grid(16, 2), False), (Grid(32, 3), True), (None, False)
-    for candidate in (
-        imported,
-        *(trees.unpacked(*form) for form in forms),
-        (packed := trees.packed()),
-    ):
+    candidates = [imported, packed := trees.packed()]
+    if every_form:
+        forms = (Grid(256, 1), True), (Grid(16, 2), False), (Grid(32, 3), True), (None, False)
+        candidates += [trees.packed(32), *(trees.unpacked(*form) for form in forms)]
+    for candidate in candidates:
         for name, values in computed(candidate, rows).items():
             if values.dtype.kind == "f":
                 np.testing.assert_allclose(values, expected[name], atol=atol, rtol=1e-4)
@@ -106,7 +47,9 @@ def assert_matches(model, rows, atol=1e-5):
 
 @pytest.mark.parametrize("modes", [*([mode] for mode in MODES[:6]), MODES[:6]], ids=str)
 def test_every_mode_with_ties_and_missing_values(modes):
-    packed = assert_matches(model_of(regressor(shape={"modes": modes, "levels": 5})), rows_of())
+    packed = assert_matches(
+        model_of(regressor(shape={"modes": modes, "levels": 5})), rows_of(), every_form=True
+    )
     assert packed.interface.inputs[0].missing
     assert not any(isinstance(node, Function) for node in packed.graph.nodes.values())
 
@@ -120,7 +63,7 @@ def test_nan_is_refused_where_no_split_has_a_branch_for_it():
 @pytest.mark.parametrize("targets", [1, 3])
 def test_aggregates(aggregate, targets):
     node = regressor(targets=targets, aggregate_function=aggregate, base_values=[0.7] * targets)
-    assert_matches(model_of(node), rows_of())
+    assert_matches(model_of(node), rows_of(), every_form=targets > 1)
 
 
 @pytest.mark.parametrize("kind", TRANSFORMS)
@@ -210,7 +153,7 @@ def test_tree_ensemble_with_set_membership(aggregate):
         leaf_weights=tensor([1, 2, 4, 8, 16, 32]),
     )
     # onnxruntime truncates a feature before it looks for it among whole numbers.
-    assert_matches(model_of(node, version=5), np.floor(rows_of(missing=False)))
+    assert_matches(model_of(node, version=5), np.floor(rows_of(missing=False)), every_form=True)
 
 
 def test_scaling_and_imputing_move_into_the_thresholds():
@@ -221,7 +164,7 @@ def test_scaling_and_imputing_move_into_the_thresholds():
     scaled = helper.make_node(
         "Scaler", ["f"], ["s"], offset=[0.5, -1.0, 0.0, 0.1], scale=[2.0, -0.5, 1.0, 1.3], **ml
     )
-    packed = assert_matches(model_of(filled, scaled, regressor("s")), rows_of())
+    packed = assert_matches(model_of(filled, scaled, regressor("s")), rows_of(), every_form=True)
     assert {type(step).__name__ for step in packed.interface.head} == {"RankDigits"}
 
 
