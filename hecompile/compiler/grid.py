@@ -17,6 +17,7 @@ from hecompile.frontend.trees.grid import Grid
 from hecompile.frontend.trees.rewrite import Trees, with_products
 from hecompile.ir.rewrite import elements, take
 from hecompile.passes.fuse_linear import fuse_linear
+from hecompile.runtime.interface.grid import GridStep
 
 _TFHE_GRIDS = (Grid(16, 2), Grid(32, 2), Grid(64, 2), Grid(32, 3), Grid(64, 3))
 _CKKS_GRIDS = (Grid(16, 2), Grid(32, 2), Grid(64, 2), Grid(16, 3), Grid(32, 3), Grid(16, 4))
@@ -30,8 +31,6 @@ _PRICE_OF_EXACTNESS = 1.3
 """How many times as long a large batch may take for exact comparisons."""
 _BYTES_PER_RULE = 1 << 21
 """About what a rule takes while each value has a ciphertext of its own."""
-_MOST_LOOKUPS = 4096
-"""With more rules than this, TFHE is no way out."""
 _MADE_UP_ELEMENTS, _FEWEST_ROWS = 1 << 29, 256
 
 
@@ -39,12 +38,10 @@ def start(model: Imported, calibration: Calibration | None, options: Options) ->
     if (trees := Trees.of(model)) is None:
         model = with_products(model)
         return Job.start(model, draw_sample(model, calibration, options), options)
-    count = trees.rules.count
-    may_look_up = options.backend == "auto" and not trees.are_alone and count <= _MOST_LOOKUPS
-    if options.backend == "tfhe" or may_look_up:
+    if options.backend == "tfhe":
         return next(_unpacked_jobs(trees, calibration, options, of_bits=True))[0]
     packed = _packed_job(trees, calibration, options)
-    fits = count * _BYTES_PER_RULE <= (options.memory_bytes or total_memory() // 2)
+    fits = trees.rules.count * _BYTES_PER_RULE <= (options.memory_bytes or total_memory() // 2)
     if options.batch_size < _LARGE_BATCH or not fits:
         return packed
     choices = [
@@ -52,6 +49,13 @@ def start(model: Imported, calibration: Calibration | None, options: Options) ->
         (packed, True),
     ]
     return min(choices, key=lambda choice: _seconds(*choice))[0]
+
+
+def restart_for_tfhe(job: Job, model: Imported, calibration: Calibration | None) -> Job:
+    """The start of a job that CKKS has refused. TFHE wants trees in another form."""
+    if not any(isinstance(step, GridStep) for step in job.imported.interface.head):
+        return job
+    return start(model, calibration, replace(job.options, backend="tfhe"))
 
 
 def _seconds(job: Job, is_exact: bool) -> float:

@@ -5,19 +5,24 @@ threshold's digit. The first digit that differs from the threshold's decides.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from hecompile.common.arrays import Indices
 from hecompile.frontend.trees.conjunctions import zero_test
 from hecompile.frontend.trees.nodes import BIT, SIGN, Nodes, by_input
-from hecompile.frontend.trees.placement import BLOCK, place_by_demand, place_evenly, round_up
+from hecompile.frontend.trees.placement import BLOCK, Placement, place_by_demand, place_evenly
 from hecompile.frontend.trees.rules import RuleSet
 from hecompile.frontend.trees.thresholds import BELOW, Thresholds
 from hecompile.ir.affine import AffineForm
 from hecompile.runtime.interface.grid import BASE, DIGIT_BITS, RankDigits, digit_of, rank_bits
 from hecompile.runtime.interface.steps import Interface
 
+_FEW_SLOTS = BLOCK // 4
+"""Up to this many in a batch, digits cost less side by side than apart."""
+_TRACE = 1e-12
+"""A weight that changes no answer. A power of two would pass for the unit of exact weights."""
 _Signed = tuple[str, int]
 """A node, and 1 or -1: what to multiply it by for the value that is meant."""
 
@@ -37,17 +42,29 @@ def packed_rules(
     if placement is None or placement.size > BLOCK:
         placement = place_by_demand(reads, features)
 
-    thresholds = rules.thresholds[placement.thresholds]  # Empty slots take any.
+    thresholds = _in_slots(rules, placement)
     comparator = _Comparator(nodes, interface, columns[placement.sent], thresholds, rules.dtype)
-    stretch = max(round_up(placement.size), BASE * placement.width)
     is_dealt = (placement.taken != np.arange(placement.width)).any()
-    if 8 * stretch * batch_size <= BLOCK and not is_dealt:
-        below = comparator.digits_side_by_side(stretch)
+    if placement.size * batch_size <= _FEW_SLOTS and not is_dealt:
+        below = comparator.digits_side_by_side()
     else:
         below = comparator.digits_apart(placement.taken if is_dealt else None)
     failures = below.mapped(placement.reads) + AffineForm(others, failures.bias)
     placed = failures.scattered(placement.rules, placement.size)
+    # A rule that nothing reads fills the band, so that the keys do not depend on the trees' shapes.
+    placed += (below[np.arange(placement.band)] * _TRACE).scattered(
+        np.zeros(placement.band, np.int64), placement.size
+    )
     return zero_test(nodes, placed, rules.longest)[placement.rules]
+
+
+def _in_slots(rules: RuleSet, placement: Placement) -> Thresholds:
+    """Each slot's threshold. Empty slots get all sorts, which fills every digit's diagonals."""
+    held = rules.thresholds[placement.thresholds]
+    others = np.random.default_rng(0).integers(
+        1 << rank_bits(rules.dtype), size=len(held), dtype=np.uint64
+    )
+    return replace(held, edges=np.where(placement.thresholds < 0, others, held.edges))
 
 
 class _Comparator:
@@ -63,25 +80,23 @@ class _Comparator:
         self._signs: dict[int, str] = {}
         self._ties: dict[range, _Signed] = {}
 
-    def digits_side_by_side(self, stretch: int) -> AffineForm[str]:
-        """For few slots: one vector, with a `stretch` of it for each digit, and few products.
+    def digits_side_by_side(self) -> AffineForm[str]:
+        """For few slots: one vector, with a copy of them for each digit, and few products.
 
         A rank is below another if, at one place, its digit is lower and all before are the same.
         """
         nodes, size, count = self._nodes, len(self._slots), len(self._places)
-        tables = self._sent(np.repeat(self._places, stretch // self._table).tolist())
-        own = np.arange(size)
-        pairs = [
-            self._digit(place, tables, place * stretch + own // self._table * self._table)
-            for place in self._places
+        tables = self._sent(np.repeat(self._places, size // self._table).tolist())
+        starts = np.arange(count * size).reshape(count, size) // self._table * self._table
+        lower, same = zip(*map(self._digit, self._places, [tables] * count, starts), strict=True)
+        flags = nodes.linear(AffineForm.stacked([*lower, *same]), BIT)
+        fails = [
+            nodes.picked(flags, at) * -1 + 1.0
+            for at in np.arange(2 * count * size).reshape(-1, size)
         ]
-        spread = (stretch * np.arange(2 * count)[:, None] + own).reshape(2, count, size)
-        picked = AffineForm.stacked([pair[kind] for kind in range(2) for pair in pairs])
-        flags = nodes.linear(picked.scattered(spread.ravel(), 2 * count * stretch), BIT)
-        lower, same = ([nodes.picked(flags, at) * -1 + 1.0 for at in kind] for kind in spread)
-        failures = AffineForm.stacked([sum(same[:at], lower[at]) for at in self._places])
-        firsts = zero_test(nodes, failures.scattered(spread[0].ravel(), count * stretch), count)
-        return firsts[spread[0].ravel()].scattered(np.tile(own, count), size)
+        failures = [sum(fails[count : count + place], fails[place]) for place in self._places]
+        firsts = zero_test(nodes, AffineForm.stacked(failures), count)
+        return firsts.scattered(np.tile(np.arange(size), count), size)
 
     def digits_apart(self, taken: Indices | None) -> AffineForm[str]:
         """For many slots: a vector for each digit, after the server has `taken` other turns.

@@ -30,7 +30,7 @@ class Placement:
     thresholds: Indices
     """The comparison in each slot, or -1."""
     rules: Indices
-    """The slot of each rule."""
+    """The slot of each rule. Slot 0 has none."""
     reads: Matrix
     """The rules' weights on the comparisons, `[rules, slots]`."""
 
@@ -42,6 +42,13 @@ class Placement:
     def width(self) -> int:
         """The turns after which the features repeat."""
         return len(self.sent)
+
+    @property
+    def band(self) -> int:
+        """A round number of slots that, from a rule's own on, hold all that it reads."""
+        rules, slots = self.reads.nonzero()
+        needed, step = int((slots - self.rules[rules]).max()) + 1, _LEAST_REACH // 2
+        return min(-(-needed // step) * step, round_up(needed))
 
 
 def round_up(size: float) -> int:
@@ -59,7 +66,7 @@ def place_evenly(reads: Matrix, features: Indices) -> Placement:
         Placement(sent, np.arange(len(sent)), *_place(reads, features, sent, reach * n // 2))
         for n in (2, 3, 4)
     )
-    return min(options, key=lambda option: max(round_up(option.size), BASE * option.width))
+    return min(options, key=lambda option: option.size)
 
 
 def place_by_demand(reads: Matrix, features: Indices) -> Placement:
@@ -105,7 +112,7 @@ def _place(
     free, latest = [0] * len(turns), [-1] * len(features)
     held: dict[int, int] = {}
     starts, members = reads.indptr.tolist(), reads.indices.tolist()
-    rules, columns, position = [], [], -1
+    rules, columns, position = [], [], 0
     for rule in range(reads.shape[0]):
         own, position = members[starts[rule] : starts[rule + 1]], position + 1
         while behind := [member for member in own if latest[member] < position]:
@@ -118,7 +125,8 @@ def _place(
                 position = max(position, slot - reach + 1, slot - slot % block)
         rules.append(position)
         columns += [latest[member] for member in own]
-    thresholds = np.full(max(position, *columns) + 1, -1)
+    size = max(position, *columns) + 1
+    thresholds = np.full(size if size > BLOCK else max(round_up(size), BASE * width), -1)
     thresholds[columns] = [held[slot] for slot in columns]
     placed = sparse.csr_array((reads.data, columns, starts), shape=(len(rules), len(thresholds)))
     return thresholds, np.array(rules), placed

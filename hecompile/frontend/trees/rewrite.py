@@ -15,7 +15,7 @@ from hecompile.frontend.trees.rules import HOLDS, RuleSet, conditions_of, find_r
 from hecompile.frontend.trees.thresholds import BELOW
 from hecompile.frontend.trees.votes import with_counted_votes
 from hecompile.ir.affine import AffineForm
-from hecompile.ir.graph import Function, Graph, Maximum
+from hecompile.ir.graph import Graph
 from hecompile.runtime.interface.head import Copy, HeadStep
 
 if TYPE_CHECKING:
@@ -34,17 +34,6 @@ class Trees:
         """None if the model compares nothing, or only values that mix its inputs."""
         rules = find_rules(model.graph, model.interface)
         return cls(model, rules) if rules else None
-
-    @property
-    def are_alone(self) -> bool:
-        """Whether the rest of the model is sums and products."""
-        nodes, read = self.model.graph.nodes, set(self.model.graph.outputs.values())
-        for name in reversed(list(nodes)):
-            if name in read and name not in self.rules.results:
-                if isinstance(nodes[name], Function | Maximum):
-                    return False
-                read.update(nodes[name].sources)
-        return True
 
     def packed(self, batch_size: int = 1) -> "Imported":
         """Exact, and laid out for CKKS with a few rows."""
