@@ -12,9 +12,10 @@ from hecompile.ir.graph import Graph, Linear, Polynomial
 from hecompile.passes.approximate.alarm import answers
 from hecompile.passes.fitting.layerwise import rows_to_fit
 from hecompile.passes.fuse_linear import fuse_linear
-from hecompile.passes.round_weights import quantize
+from hecompile.passes.round_weights import round_to_powers
 
-_EXPONENTS = (2, 3, 4, 6, 8)
+_ROUNDINGS = ((2, 1), (3, 1), (4, 1), (6, 1), (8, 1), (5, 2), (7, 2), (8, 3), (10, 4))
+"""How many powers of two a filter has, and how many of them a weight may add up."""
 
 
 def hand_to_client(job: Job) -> Job:
@@ -36,14 +37,14 @@ def round_weights(job: Job) -> Job:
     has_series = any(isinstance(node, Polynomial) for node in job.graph.nodes.values())
 
     @cache
-    def attempt(exponents: int, coefficients: bool) -> tuple[Graph, Accuracy]:
+    def attempt(exponents: int, terms: int, coefficients: bool) -> tuple[Graph, Accuracy]:
         announce(f"Rounding weights to {exponents} powers of two")
-        rounded = quantize(job.graph, rows, exponents, coefficients)
+        rounded = round_to_powers(job.graph, rows, exponents, coefficients, terms)
         return rounded, job.judge.measure(answers(rounded, job.judge.inputs))
 
-    coefficients = has_series and attempt(_EXPONENTS[-1], True)[1].passes
-    for exponents in _EXPONENTS:
-        graph, accuracy = attempt(exponents, coefficients)
+    coefficients = has_series and attempt(*_ROUNDINGS[-1], True)[1].passes
+    for exponents, terms in _ROUNDINGS:
+        graph, accuracy = attempt(exponents, terms, coefficients)
         if accuracy.passes:
             break
     else:
@@ -59,6 +60,7 @@ def round_weights(job: Job) -> Job:
         for g in (job.graph, graph)
     )
     change = f"{after:,} of {before:,} weights are left, with {exponents} powers of two to a filter"
+    change += f" and up to {terms} to a weight" * (terms > 1)
     if has_series:
         change += "; polynomial coefficients are " + (
             "rounded too" if coefficients else "not rounded, since that breaks the tolerance"

@@ -25,12 +25,15 @@ _COEFFICIENT_EXPONENTS = 16
 _SAMPLES = 512
 
 
-def quantize(graph: Graph, rows: Values, exponents: int, coefficients: bool) -> Graph:
+def round_to_powers(
+    graph: Graph, rows: Values, exponents: int, coefficients: bool, terms: int = 1
+) -> Graph:
     """Each filter keeps its highest `exponents` powers of two; smaller weights become zero.
 
-    `coefficients` says whether to round the polynomials too.
+    `coefficients` says whether to round the polynomials too. A weight is a sum of up to `terms`
+    such powers.
     """
-    return _Quantizer(graph, exponents, coefficients).run(rows)
+    return _Rounder(graph, exponents, coefficients, terms).run(rows)
 
 
 def power_of_two(values: Floats, least: Floats | float = 0.0) -> Floats:
@@ -40,10 +43,10 @@ def power_of_two(values: Floats, least: Floats | float = 0.0) -> Floats:
     return np.where(2 * np.abs(values) > least, np.copysign(sizes, values), 0.0)
 
 
-class _Quantizer(Layerwise):
-    def __init__(self, graph: Graph, exponents: int, coefficients: bool) -> None:
+class _Rounder(Layerwise):
+    def __init__(self, graph: Graph, exponents: int, coefficients: bool, terms: int) -> None:
         super().__init__(graph)
-        self._exponents, self._coefficients = exponents, coefficients
+        self._exponents, self._coefficients, self._terms = exponents, coefficients, terms
 
     def replacement(self, name: str, node: Node) -> Node:
         if isinstance(node, Linear) and node.factors:
@@ -70,10 +73,14 @@ class _Quantizer(Layerwise):
         given = samples(factor, apply_chain(node.factors[:at], rows))
         means, weights = given.mean(axis=1, keepdims=True), gain * filters(factor)
         if weights.shape[2] > _LARGEST_FILTER:
-            rounded = power_of_two(weights, _least(weights, self._exponents)[..., None])
+            rounded = _sum_of_powers(
+                weights, _least(weights, self._exponents)[..., None], self._terms
+            )
         else:
             centred = given - means
-            rounded = _rounded(weights, centred.transpose(0, 2, 1) @ centred, self._exponents)
+            rounded = _rounded(
+                weights, centred.transpose(0, 2, 1) @ centred, self._exponents, self._terms
+            )
         return with_filters(
             node, at, rounded, (means @ (weights - rounded).transpose(0, 2, 1)).ravel()
         )
@@ -104,21 +111,30 @@ def _plainly_rounded(factor: Factor) -> Factor:
     return Gather(weight)
 
 
+def _sum_of_powers(values: Floats, least: Floats, terms: int) -> Floats:
+    total = power_of_two(values, least)
+    for _ in range(terms - 1):
+        total = total + power_of_two(values - total, least)
+    return total
+
+
 def _least(weights: Floats, exponents: int) -> Floats:
     return power_of_two(np.abs(weights).max(axis=2)) / 2.0 ** (exponents - 1)
 
 
-def _rounded(weights: Floats, gram: Floats, exponents: int) -> Floats:
+def _rounded(weights: Floats, gram: Floats, exponents: int, terms: int = 1) -> Floats:
     """`[groups, filters, inputs]`, for inputs whose products sum to `gram[groups]`. Zeros stay."""
     order = np.argsort(-np.einsum("gii,gfi->i", gram, weights**2), kind="stable")
     weights, gram = weights[:, :, order], gram[:, order][:, :, order]
     energy = np.einsum("gii->gi", gram)
     energy += _DAMPING * (energy + energy.mean(axis=1, keepdims=True) / 10) + 1e-30
     least = _least(weights, exponents)
-    most = np.ldexp(least, exponents - 1)
+    most = np.ldexp(least, exponents - (terms == 1))
 
     def nearest(wanted: Floats, i: int) -> Floats:
-        return np.where(weights[:, :, i], np.clip(power_of_two(wanted, least), -most, most), 0)
+        return np.where(
+            weights[:, :, i], np.clip(_sum_of_powers(wanted, least, terms), -most, most), 0
+        )
 
     # With gram == upper @ upper.T, column i of `upper` says how weight i offsets earlier errors.
     upper = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]

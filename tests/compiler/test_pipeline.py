@@ -91,7 +91,9 @@ def test_what_ckks_cannot_do_goes_to_tfhe(monkeypatch):
 
 def test_rounded_weights_are_held_to_the_tolerance():
     with pytest.raises(hecompile.AccuracyError, match=r"(?s)powers of two.*--quantize none"):
-        hecompile.compile(two_layers(SQUARE, outputs=1), normal(300), quantize="pow2")
+        hecompile.compile(
+            two_layers(SQUARE, outputs=1), normal(300), quantize="pow2", tolerance=1e-4
+        )
 
 
 def test_several_inputs_allow_a_public_key():

@@ -7,7 +7,7 @@ import pytest
 from hecompile.ir.graph import Graph, Linear, Polynomial
 from hecompile.passes.approximate.replace import Style, approximate
 from hecompile.passes.fuse_linear import fuse_linear
-from hecompile.passes.round_weights import power_of_two, quantize
+from hecompile.passes.round_weights import power_of_two, round_to_powers
 from tests.support.graphs import error_between, normal_rows, perceptron, random_graph
 
 
@@ -28,7 +28,7 @@ def test_every_map_multiplies_out_to_powers_of_two(seed):
     graph = fuse_linear(random_graph(seed))
     rows = {"x": np.random.default_rng(0).uniform(-1, 1, (64, 16))}
 
-    for node in quantize(graph, rows, 4, coefficients=True).nodes.values():
+    for node in round_to_powers(graph, rows, 4, coefficients=True).nodes.values():
         if isinstance(node, Linear) and node.factors:
             matrices = (factor.matrix() for factor in node.factors)
             exponents_of(reduce(lambda first, second: second @ first, matrices).toarray())
@@ -45,7 +45,7 @@ def test_errors_are_made_up_for_on_correlated_rows():
     plain = replace(layer.factors[0], weight=power_of_two(layer.factors[0].weight))
     naive = Graph({**graph.nodes, "dense0": replace(layer, factors=(plain,))}, graph.outputs)
 
-    rounded = quantize(graph, rows, 4, coefficients=False)
+    rounded = round_to_powers(graph, rows, 4, coefficients=False)
 
     assert error_between(rounded, graph, others) < error_between(naive, graph, others) / 4
     assert all(len(exponents_of(row)) <= 4 for row in rounded.nodes["dense0"].factors[0].weight)
@@ -56,4 +56,7 @@ def test_polynomials_survive_rounding():
     rows = normal_rows(graph, 1000)
     fitted = fuse_linear(approximate(graph, {"f1": 7}, rows, Style(binary_scales=True)).graph)
 
-    assert error_between(quantize(fitted, rows, 6, True), graph, normal_rows(graph, 200, 9)) < 0.15
+    assert (
+        error_between(round_to_powers(fitted, rows, 6, True), graph, normal_rows(graph, 200, 9))
+        < 0.15
+    )

@@ -22,6 +22,7 @@ _FEWEST_SAMPLES = 8192
 _SAMPLED_ELEMENTS = 1 << 24
 _LARGEST_SYSTEM = 2048
 _RIDGE = 0.2
+_DIVERGED = 1e100
 
 
 def main_factor(node: Linear) -> tuple[int, Learned] | None:
@@ -69,7 +70,7 @@ def with_filters(node: Linear, at: int, weights: Floats, shift: Floats) -> Linea
 
 def refit(node: Linear, exact: Floats, actual: Floats) -> Linear:
     """The map that does for `actual`, as nearly as it can, what `node` does for `exact`."""
-    if (main := main_factor(node)) is None:
+    if (main := main_factor(node)) is None or not np.abs(actual).max() < _DIVERGED:
         return node
     at, factor = main
     wanted, given = (samples(factor, apply_chain(node.factors[:at], x)) for x in (exact, actual))
