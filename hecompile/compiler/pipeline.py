@@ -10,13 +10,13 @@ from hecompile.common.progress import announce
 from hecompile.compiler.approximation import approximate
 from hecompile.compiler.calibration import Calibration, row_shapes, with_column_names
 from hecompile.compiler.describe import with_report
-from hecompile.compiler.grid import start
+from hecompile.compiler.grid import restart_for_tfhe, start
 from hecompile.compiler.job import Job
 from hecompile.compiler.lowering import lower_to_ckks, lower_to_tfhe
 from hecompile.compiler.options import Options
 from hecompile.compiler.steps import fuse, hand_to_client, round_weights
 from hecompile.errors import AccuracyError, Error, ModelError
-from hecompile.frontend import import_model
+from hecompile.frontend import Imported, import_model
 from hecompile.runtime.program import Program
 
 _STEPS: dict[str, tuple[Callable[[Job], Job], ...]] = {
@@ -89,7 +89,7 @@ def compile(
         fixed=options.fixed,
         memory_bytes=options.memory_bytes,
     )
-    job, reason = _choose_backend(start(imported, calibration, options))
+    job, reason = _choose_backend(imported, calibration, options)
 
     announce("Writing the report")
     assert job.result
@@ -106,9 +106,11 @@ def _run(job: Job, backend: str) -> Job:
     return job
 
 
-def _choose_backend(job: Job) -> tuple[Job, str]:
+def _choose_backend(
+    model: Imported, calibration: Calibration | None, options: Options
+) -> tuple[Job, str]:
     """The finished job, and the reason for its back end."""
-    options = job.options
+    job = start(model, calibration, options)
     if options.backend != "auto":
         return _run(job, options.backend), "it was asked for"
     try:
@@ -117,6 +119,7 @@ def _choose_backend(job: Job) -> tuple[Job, str]:
         if options.quantize != "none":
             raise
         try:
+            job = restart_for_tfhe(job, model, calibration)
             return _run(job, "tfhe"), f"CKKS cannot do it: {str(refusal).splitlines()[0]}"
         except Error as error:
             raise type(refusal)(f"{refusal}\nTFHE is no way out: {error}") from error

@@ -22,6 +22,7 @@ from hecompile.frontend.builder.ranking import TIE, TOO_MANY
 from hecompile.frontend.builder.tensor import Tensor
 from hecompile.frontend.builder.text import Cells
 from hecompile.frontend.onnx.batching import Batching, Shape, readings
+from hecompile.frontend.onnx.dictionaries import with_keys_as_inputs
 from hecompile.frontend.onnx.loading import load
 from hecompile.frontend.onnx.outputs import model_output
 from hecompile.frontend.onnx.reference import Reference
@@ -67,7 +68,7 @@ def import_model(
 
     `row_shapes` settles free axes besides the batch. A lone shape may have any key.
     """
-    model = specialized(load(source), outputs, fixed or {})
+    model = specialized(with_keys_as_inputs(load(source)), outputs, fixed or {})
     allowed = min(memory_bytes or np.inf, available_memory())
     folded = fold_into_leaves(model)
     refusals: list[ModelError] = []

@@ -54,6 +54,18 @@ def test_a_reduction_of_integers_cuts_off_its_fraction(operator):
     checked(of_type("int64", f"v = {operator}(x, axes)", True, axes=[1]), WIDE[:2], 1e-7)
 
 
+def test_noise_does_not_break_a_tie_of_weighted_votes():
+    text = """(bool[N,3] a, bool[N,3] b) => (y) {
+        f = Cast<to=1>(a)  g = Cast<to=1>(b)  p = Mul(f, third)  q = Mul(g, third)  s = Sum(p, q)
+        y = ArgMax<axis=1>(s)
+    }"""
+    rows = {"a": np.eye(3, dtype=bool), "b": np.eye(3, dtype=bool)[[1, 2, 0]]}
+    imported = checked(model(text, third=np.float32(1 / 3)), rows)
+    exact = evaluate(imported.graph, imported.interface.encode(rows))
+    noisy = imported.interface.finish({name: y + np.arange(3) / 100 for name, y in exact.items()})
+    np.testing.assert_array_equal(noisy["y"].ravel(), [0, 1, 0])
+
+
 @pytest.mark.parametrize("operands", ["s, c", "c, s"])
 @pytest.mark.parametrize("operator", ["Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"])
 def test_noise_does_not_tip_a_comparison_of_whole_numbers(operator, operands):

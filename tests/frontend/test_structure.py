@@ -87,6 +87,7 @@ def test_layers_read_the_pieces_of_a_concatenation_directly():
     ("body", "output"),
     [
         ("y = Relu(x)", "float"),
+        ("y = Pow(two, x)", "float"),
         ("t = Tanh(x)  a = Mul(t, half)  y = Add(a, half)", "float"),
         ("p = Sigmoid(x)  q = Sub(one, p)  y = Concat<axis=1>(q, p)", "float"),
         ("e = Exp(x)  s = ReduceSum(e, axes)  y = Div(e, s)", "float"),

@@ -34,6 +34,7 @@ WITH_GAPS = np.where(_rng.random(NUMBERS.shape) < 0.1, np.float32("nan"), NUMBER
 SENTENCES = np.array([" ".join(words) for words in WORDS], object)
 
 _CLASSIFIERS = [("a", LogisticRegression()), ("b", LogisticRegression(C=0.1))]
+_VOTERS = [*_CLASSIFIERS, ("c", LogisticRegression(C=0.01))]
 _REGRESSORS = [("a", Ridge()), ("b", Ridge(alpha=10))]
 _SMALL = {"random_state": 0, "n_estimators": 3, "max_depth": 2, "n_components": 2, "cv": 2}
 _SMALL |= {"n_clusters": 2, "hidden_layer_sizes": (4,), "n_neighbors": 3}
@@ -72,7 +73,7 @@ ARGUMENTS = {
     "StackingClassifier": {"estimators": _CLASSIFIERS},
     "StackingRegressor": {"estimators": _REGRESSORS},
     "TunedThresholdClassifierCV": {"estimator": LogisticRegression(), "thresholds": 10},
-    "VotingClassifier": {"estimators": _CLASSIFIERS, "voting": "soft", "flatten_transform": False},
+    "VotingClassifier": {"estimators": _VOTERS, "flatten_transform": False},
     "VotingRegressor": {"estimators": _REGRESSORS},
     **{name: {"alpha": 0.05} for name in ("ElasticNet", "Lasso", "LassoLars")},
     **{name: {"alpha": 0.05} for name in ("MultiTaskElasticNet", "MultiTaskLasso")},

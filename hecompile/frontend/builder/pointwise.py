@@ -12,6 +12,7 @@ from hecompile.frontend.builder.elements import Lane
 from hecompile.frontend.builder.formula import COMPARISONS, Expression, Formula, common_source
 from hecompile.frontend.builder.graph_builder import GraphBuilder
 from hecompile.frontend.builder.limits import Unsupported, check_size
+from hecompile.frontend.builder.provenance import Multiples
 from hecompile.frontend.builder.tail import is_public
 from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, is_whole, move, stack
 from hecompile.ir.factors import Gather
@@ -64,7 +65,20 @@ def apply(name: str, *operands: Operand, function: Callable[..., Any] | None = N
     scores = name in _SCORING or all(x.scores for x in tensors)
     whole = name in _ROUNDING or (name in _KEEP_WHOLE and all(map(is_whole, operands)))
     circuit, dtype = tensors[0].circuit, tensors[0].dtype
-    return Tensor(circuit, dtype, term, clear, scores and clear is not None, whole)
+    return Tensor(
+        circuit, dtype, term, clear, scores and clear is not None, whole, _multiples(name, operands)
+    )
+
+
+def _multiples(name: str, operands: Sequence[Operand]) -> Multiples | None:
+    """Whole numbers that are scaled alike, and their sums, are multiples of that scale."""
+    match name, operands:
+        case "Mul", [Tensor() as x, np.ndarray() as c] | [np.ndarray() as c, Tensor() as x]:
+            is_uniform = c.size and is_whole(x) and _is_number(c, c.flat[0]) and c.flat[0] > 0
+            return Multiples(float(c.flat[0])) if is_uniform else None
+        case "Add", [Tensor(provenance=Multiples() as unit), Tensor(provenance=other)]:
+            return unit if other == unit else None
+    return None
 
 
 def compare(name: str, a: Value, b: Value) -> Value:
@@ -127,7 +141,10 @@ def _on_client(name: str, operands: Sequence[Operand], shape: tuple[int, ...]) -
     if not all(isinstance(x, Tensor) or is_public(x) for x in operands):
         return None
     if len(tensors) == 1:
-        if tensors[0].clear is None and name not in MONOTONE:
+        is_exponential = (
+            name == "Pow" and operands[1] is tensors[0] and np.all(np.asarray(operands[0]) > 0)
+        )
+        if tensors[0].clear is None and name not in MONOTONE and not is_exponential:
             return None
     # Combining hidden layers on the client would show it each one, not just their sum.
     elif not all(x.clear is not None and x.scores for x in tensors):

@@ -19,6 +19,13 @@ class Dequantized:
     dtype: np.dtype[Any]
 
 
+@dataclass(frozen=True)
+class Multiples:
+    """Its values are whole multiples of `unit`, as weighted votes are, and so they often tie."""
+
+    unit: float
+
+
 @dataclass(frozen=True, eq=False)
 class QuantizedScores:
     """It is `scores`, quantized."""
@@ -33,6 +40,13 @@ class Reduced:
     kind: str
     source: "Tensor"
     axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Probabilities:
+    """It is positive, and along its last axis in the same order as `scores`."""
+
+    scores: "Tensor"
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,4 +68,4 @@ class Masked:
     terms: tuple[MaskTerm, ...] = ()
 
 
-Provenance = Dequantized | QuantizedScores | Reduced | Masked
+Provenance = Dequantized | Multiples | QuantizedScores | Reduced | Probabilities | Masked

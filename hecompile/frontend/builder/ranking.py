@@ -14,6 +14,7 @@ from hecompile.frontend.builder.pointwise import (
     multiply,
     subtract,
 )
+from hecompile.frontend.builder.provenance import Multiples
 from hecompile.frontend.builder.tables import flags
 from hecompile.frontend.builder.tensor import Tensor, encrypted, is_whole
 
@@ -33,7 +34,11 @@ def best_position(blocks: Tensor, largest: bool = True, last_wins_ties: bool = F
     count = blocks.shape[-1]
     if last_wins_ties:
         return encrypted(subtract(count - 1.0, best_position(blocks[..., ::-1], largest)))
-    position = on_client("ArgMax" if largest else "ArgMin", blocks)
+    if isinstance(blocks.provenance, Multiples) and blocks.clear is None:
+        blocks = replace(encrypted(multiply(blocks, 1 / blocks.provenance.unit)), whole=True)
+    # The client rounds whole numbers, so that noise does not break their ties.
+    seen = encrypted(apply("Round", blocks)) if is_whole(blocks) else blocks
+    position = on_client("ArgMax" if largest else "ArgMin", seen)
     if blocks.term is None or count == 1:
         return position
     scores = replace(blocks, clear=None, scores=False)

@@ -15,6 +15,7 @@ from hecompile.frontend.builder.limits import Unsupported, check_size
 from hecompile.frontend.builder.provenance import (
     Dequantized,
     Masked,
+    Multiples,
     Provenance,
     Reduced,
 )
@@ -124,7 +125,9 @@ def mask_of(x: Value) -> Masked:
 def _after_moving(values: Sequence[Value]) -> Provenance | None:
     """What stays true of a tensor wherever its elements go."""
     match values:
-        case [Tensor(provenance=Dequantized() | Reduced(kind="LogSumExp") as provenance)]:
+        case [
+            Tensor(provenance=Dequantized() | Multiples() | Reduced(kind="LogSumExp") as provenance)
+        ]:
             return provenance
     return None
 

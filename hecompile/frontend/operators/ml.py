@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from hecompile.frontend.builder.algebra import dense, look_up
 from hecompile.frontend.builder.limits import Unsupported
 from hecompile.frontend.builder.pointwise import apply, multiply, subtract
+from hecompile.frontend.builder.provenance import Probabilities
 from hecompile.frontend.builder.ranking import best_position
 from hecompile.frontend.builder.softmax import softmax
 from hecompile.frontend.builder.tensor import Tensor, Value, concatenate, encrypted
@@ -36,11 +37,13 @@ def as_scores(x: Value) -> Tensor:
 
 def post_transform(kind: str, scores: Value) -> Value:
     """SOFTMAX_ZERO skips scores that are exactly zero, which no encrypted score is."""
-    if kind in ("SOFTMAX", "SOFTMAX_ZERO"):
-        return softmax(encrypted(scores))
     if kind == "NONE":
         return scores
-    return apply({"LOGISTIC": "Sigmoid", "PROBIT": "Probit"}[kind], scores)
+    if kind == "PROBIT":
+        return apply("Probit", scores)
+    x = encrypted(scores)
+    result = softmax(x) if kind.startswith("SOFTMAX") else apply({"LOGISTIC": "Sigmoid"}[kind], x)
+    return replace(encrypted(result), provenance=Probabilities(x))
 
 
 def class_labels(call: Call) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Normalization by stored statistics, which is linear, and by the input's own."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from hecompile.frontend.builder.algebra import centred, dense, reduce, weighted_
 from hecompile.frontend.builder.elements import along
 from hecompile.frontend.builder.limits import Unsupported, check_size
 from hecompile.frontend.builder.pointwise import add, apply, multiply
+from hecompile.frontend.builder.provenance import Probabilities
 from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, from_blocks, to_blocks
 from hecompile.frontend.operators.reductions import REDUCTIONS
 from hecompile.frontend.operators.registry import ML, Call, numbers, operator
@@ -80,7 +82,13 @@ def lp_normalization(call: Call) -> Value:
 
 @operator("Normalizer", "The client's, on final scores; else products and a reciprocal", ML)
 def normalizer(call: Call) -> Value:
-    return _divided_by_norm(call.tensor(), -1, call.get("norm").title()).astype(np.float32)
+    x = call.tensor()
+    result = encrypted(_divided_by_norm(x, -1, call.get("norm").title())).astype(np.float32)
+    return (
+        replace(result, provenance=x.provenance)
+        if isinstance(x.provenance, Probabilities)
+        else result
+    )
 
 
 @operator("LRN", _OWN)

@@ -9,7 +9,7 @@ from hecompile.frontend.builder.algebra import dense, on_client, product, reduce
 from hecompile.frontend.builder.limits import check_size
 from hecompile.frontend.builder.masks import unmasked
 from hecompile.frontend.builder.pointwise import apply, multiply
-from hecompile.frontend.builder.provenance import Reduced
+from hecompile.frontend.builder.provenance import Probabilities, Reduced
 from hecompile.frontend.builder.ranking import MOST_RIVALS, best_position, top
 from hecompile.frontend.builder.softmax import log_sum_exp, softmax
 from hecompile.frontend.builder.tensor import (
@@ -91,13 +91,17 @@ def normalized_scores(call: Call) -> Value:
         return from_blocks(np.asarray(result), x.shape, axes)
     if name == "Hardmax":
         return from_blocks(on_client(name, to_blocks(x, axes), x.dtype), x.shape, axes)
-    return softmax(x, axes, logarithm=name == "LogSoftmax")
+    result = softmax(x, axes, logarithm=name == "LogSoftmax")
+    is_plain = name == "Softmax" and [axis % x.ndim for axis in axes] == [x.ndim - 1]
+    return replace(result, provenance=Probabilities(x)) if is_plain else result
 
 
 @operator("ArgMax ArgMin", _RANKED)
 def position_of_extreme(call: Call) -> Value:
     x = call.tensor()
     axes, largest = [call.get("axis") % x.ndim], call.node.op_type == "ArgMax"
+    if isinstance(x.provenance, Probabilities) and axes == [x.ndim - 1]:
+        x = x.provenance.scores
     if (parts := unmasked(x)).hidden is not None:
         x = parts.on_client(x)
     position = best_position(to_blocks(x, axes), largest, call.get("select_last_index"))
