@@ -18,8 +18,8 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 import hecompile
+from hecompile.common.resources import available_cores
 from hecompile.crypto.ring.cuda.detect import find_cuda
-from hecompile.runtime.server import available_cores
 
 WARM_UPS = 3  # the third run of a small request records its graph
 
@@ -85,7 +85,9 @@ def measure(network, rows, options):
     if not error < 5e-3:
         raise SystemExit(f"wrong answers: off by {error:.1e} of the largest output")
 
-    evaluator = program.half.server_scheme.evaluator(key.arrays, options.device, options.threads)
+    evaluator = program.server_program.server_scheme.evaluator(
+        key.arrays, options.device, options.threads
+    )
     chunks = [dict(zip(part.header.inputs, part.blocks, strict=True)) for part in request.split()]
     if options.device == "cuda":
         steps = list(map(evaluator.without_transfers, chunks))

@@ -35,10 +35,6 @@ def median_of(repeats, action, *arguments):
     return result, statistics.median(times)
 
 
-def best_of(repeats, action, *arguments):
-    return min((timed(action, *arguments) for _ in range(repeats)), key=lambda pair: pair[1])
-
-
 @dataclass(frozen=True)
 class Finished:
     seconds: float
@@ -101,11 +97,11 @@ def ratio(slower, faster):
     return f"{figure(float(f'{slower / faster:.2g}'))}x"
 
 
-def publish(section, rows):
+def publish(section, rows, page=PAGE):
     """Print a table, and put it between the section's markers on the page."""
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(figure, row.values()) for row in rows)]
     table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     table += f"\nProcessor, as LLVM names it: `{get_host_cpu_name()}`.\n"
     print(f"\n{section}\n{table}", flush=True)
     pattern = rf"(?s)(<!-- {section} -->\n).*?(<!-- end -->)"
-    PAGE.write_text(re.sub(pattern, lambda m: f"{m[1]}\n{table}\n{m[2]}", PAGE.read_text()))
+    page.write_text(re.sub(pattern, lambda m: f"{m[1]}\n{table}\n{m[2]}", page.read_text()))

@@ -14,7 +14,7 @@ from benchmarks.measure import ROOT
 from hecompile.frontend import import_model
 
 SHARED = ROOT.parent / "shared"
-"""Models and data that cannot be distributed. Sections that need them are skipped without."""
+"""Other people's models, which cannot be distributed. Only the section `deep` needs them."""
 EXAMPLE = ROOT / "examples/cryptonets"
 
 

@@ -26,7 +26,7 @@ def run(_):
         _, seconds = median_of(7, server.run, client.encrypt(case.rows(4096)))
         with threadpool_limits(1):
             peak = 2 * SIZE**3 / median_of(7, np.matmul, square, square)[1]
-        rate = operations(program.half.server_scheme.circuit) / seconds
+        rate = operations(program.server_program.server_scheme.circuit) / seconds
         table.append(
             {
                 "model": case.name,

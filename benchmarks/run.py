@@ -1,4 +1,4 @@
-"""Run the benchmarks, and rewrite their tables in docs/performance.md."""
+"""Run the benchmarks, and rewrite their tables in docs/."""
 
 import argparse
 import pkgutil
@@ -7,6 +7,7 @@ SECTIONS = {
     "peers": "peers.compare:run",
     "slow-peers": "peers.compare:run_slow",
     "promise": "promise.section:run",
+    "trees": "trees:run",
     "peak": "peak:run",
     "families": "families:run",
     "commands": "commands:run",

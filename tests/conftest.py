@@ -30,14 +30,9 @@ def mnist():
 
 
 @pytest.fixture(scope="session")
-def third_party(shared):
+def third_party():
     """The folder of ONNX files that other people exported, which cannot be distributed."""
-    return shared / "third_party"
-
-
-@pytest.fixture(scope="session")
-def shared():
-    folder = ROOT.parent / "shared"
+    folder = ROOT.parent / "shared/third_party"
     if not folder.is_dir():
-        pytest.skip("no shared/ folder beside the checkout")
+        pytest.skip("no shared/third_party folder beside the checkout")
     return folder

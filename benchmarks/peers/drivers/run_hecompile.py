@@ -1,6 +1,7 @@
 """hecompile on the peers' work: calibrated, as a classifier, at the default tolerance."""
 
 import runpy
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -36,13 +37,14 @@ def main() -> None:
         )
     client = program.client()
     key = client.evaluation_key
-    server = program.server(key, threads=args.threads)
+    # Starting a server expands the keys, so it counts toward the first request.
+    server = cache(lambda: program.server(key, threads=args.threads))
 
     def decrypt(response: hecompile.Response) -> Array:
         outputs = client.decrypt(response)
         return outputs if is_network else outputs["probabilities"]
 
-    trips = make_trips(rows, client.encrypt, server.run, decrypt)
+    trips = make_trips(rows, client.encrypt, lambda request: server().run(request), decrypt)
     report("hecompile", trips, expected, trips.request.nbytes, key.nbytes)
 
 

@@ -22,12 +22,16 @@ from hecompile.circuits.tfhe.instructions import (
 )
 from hecompile.circuits.tfhe.ports import INPUT_BITS, InputPort, OutputPort, Ports
 from hecompile.common.arrays import Bounds, Floats, Indices
+from hecompile.errors import ModelError
 from hecompile.ir.factors import Matrix
 
 _ALARM_LIFT = 2
 """In cells, what a guarded table adds to each entry, so that a negated or zero one stands out."""
 _MOST_COUNTED = 255
 """The most groups whose alarms one result counts. More would need lookups with less noise."""
+_MOST_WATCHED = 15
+"""Each element that a lookup watches takes a share of one cell, so more would raise the noise."""
+_MOST_WEIGHTS = 1 << 23
 _SLACK = 0.01
 
 
@@ -47,8 +51,9 @@ class CircuitBuilder:
         self.bits, self.cells = lookup_bits, 1 << lookup_bits
         self._cell = 1 << (WIDTH - lookup_bits)
         self._largest_weight = 1 << weight_bits
-        self._watched = max(1, (2 * self.cells - 3) // (2 * _ALARM_LIFT))
+        self._watched = min(max(1, (2 * self.cells - 3) // (2 * _ALARM_LIFT)), _MOST_WATCHED)
         """How many guarded elements one lookup can watch without their sum wrapping."""
+        self._weights = 0
         self._inputs: dict[Wire, InputPort] = {}
         self._sums: dict[Wire, WireForm] = {}
         self._tables: dict[Wire, tuple[Wire, Table | None]] = {}
@@ -76,6 +81,12 @@ class CircuitBuilder:
 
     def sum(self, cells: WireForm) -> Wire:
         """A wire for a form that counts in cells. Only sums and lookups of it may follow."""
+        self._weights += sum(matrix.nnz for matrix in cells.matrices.values())
+        if self._weights > _MOST_WEIGHTS:
+            raise ModelError(
+                f"under TFHE the sums between lookups would have over {_MOST_WEIGHTS:,} weights, "
+                "which is the limit"
+            )
         rounded, units = self._rounded(cells)
         for source, unit in units.items():
             source.unit = unit

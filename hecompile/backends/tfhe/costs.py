@@ -49,6 +49,7 @@ def figures(counted: CountedCircuit, compiled: Compiled, rows: int) -> Figures:
         parameters={
             "lookups": circuit.lookups,
             "lookup_bits": circuit.lookup_bits,
+            "alarm_bits": circuit.ports.alarm_bits,
             "failure_probability": compiled.failure_probability,
             **parameters.summary(),
         },

@@ -1,7 +1,9 @@
 """From a graph to the cheapest TFHE circuit that keeps the promise and fits in memory."""
 
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,18 +12,21 @@ from hecompile.backends.target import Lowered, Target
 from hecompile.backends.tfhe.costs import CountedCircuit, figures
 from hecompile.backends.tfhe.exact.translate import exact_circuit
 from hecompile.backends.tfhe.search import Search, Trial
+from hecompile.circuits.tfhe.instructions import LookupCircuit
 from hecompile.circuits.tfhe.native import SECURITY_BITS, Compiled, Worker, require_concrete
 from hecompile.circuits.tfhe.parameters import Parameters
 from hecompile.circuits.tfhe.simulator import simulate
 from hecompile.common.progress import announce
-from hecompile.errors import Error, ModelError, OptionError, ResourceError
+from hecompile.errors import AccuracyError, Error, ModelError, OptionError, ResourceError
 from hecompile.ir.graph import Graph, Maximum
 from hecompile.passes.order_pooling import order_pooling
-from hecompile.runtime.formats.records import store
+from hecompile.runtime.formats.records import restore, store
 from hecompile.runtime.interface.documents import TokenCounts
 from hecompile.runtime.interface.head import Copy
 from hecompile.runtime.interface.steps import Interface
 from hecompile.runtime.schemes.tfhe import ClientRecord, ServerRecord
+
+_Build = Callable[[LookupCircuit], Compiled]
 
 _FEW_LEVELS = 2
 """With fewer, a lookup leaves too much noise for any useful weights."""
@@ -37,16 +42,25 @@ def lower(graph: Graph, target: Target, judge: Judge) -> Lowered:
     maxima = (name for name, node in graph.nodes.items() if isinstance(node, Maximum))
     graph = order_pooling(graph, dict.fromkeys(maxima, True))
     worker = Worker()
+    build = partial(_compiled, worker, target)
     try:
         exact = _sends_whole_numbers(judge.meaning.interface) and exact_circuit(
             graph, target.bounds
         )
         if exact and judge.measure(simulate(exact.circuit, judge.inputs)).passes:
             with suppress(ModelError):  # Its weights may multiply the noise too much.
-                return _lowered(exact, worker.compile(exact.circuit), target)
-        return _cheapest(Search(graph, target, judge), worker, target)
+                return _lowered(exact, build(exact.circuit), target)
+        return _cheapest(Search(graph, target, judge), build, target)
     finally:
         worker.stop()
+
+
+def _compiled(worker: Worker, target: Target, circuit: LookupCircuit) -> Compiled:
+    """With the keys of the earlier program, if there is one and they will do."""
+    if target.earlier:
+        with suppress(ModelError):
+            return worker.compile(circuit, like=restore(ClientRecord, target.earlier).description)
+    return worker.compile(circuit)
 
 
 def _sends_whole_numbers(interface: Interface) -> bool:
@@ -58,31 +72,46 @@ def _sends_whole_numbers(interface: Interface) -> bool:
     )
 
 
-def _cheapest(search: Search, worker: Worker, target: Target) -> Lowered:
+def _cheapest(search: Search, build: _Build, target: Target) -> Lowered:
     obstacle: Error | None = None
     for trial in search.accurate():
         try:
-            return _lowered(*_with_narrow_weights(search, worker, trial), target)
+            return _lowered(*_with_narrow_weights(search, build, trial), target)
         except (ModelError, ResourceError) as error:
             # More lookups of fewer bits take longer, but need smaller keys.
             obstacle, search.most_bits = error, trial.discretized.circuit.lookup_bits - 1
-    raise obstacle or search.refusal()
+    refusal = obstacle or AccuracyError(search.shortfall())
+    remedies = [f"  {remedy}" for remedy in _remedies(search, build, target)]
+    raise type(refusal)("\n".join([str(refusal), *["What to try:"] * bool(remedies), *remedies]))
+
+
+def _remedies(search: Search, build: _Build, target: Target) -> Iterator[str]:
+    """A tolerance is named only if a circuit that meets it has been built, and fits."""
+    if not target.calibrated:
+        yield "--calibration with real rows, so that the tables go where the values lie"
+    elif search.best.accuracy.diverges_often:
+        yield "more calibration rows: some of the held-out ones fell outside the tables"
+    for tolerance, trial in search.reachable():
+        with suppress(ModelError, ResourceError):
+            _lowered(trial.discretized, build(trial.discretized.circuit), target)
+            yield f"--tolerance {tolerance:g}"
+            return
 
 
 def _with_narrow_weights(
-    search: Search, worker: Worker, trial: Trial
+    search: Search, build: _Build, trial: Trial
 ) -> tuple[CountedCircuit, Compiled]:
     """Smaller weights multiply the noise less, which now and then buys cheaper parameters."""
     announce("Choosing TFHE parameters")
     best = trial.discretized
-    compiled = worker.compile(best.circuit)
+    compiled = build(best.circuit)
     if Parameters(compiled.description).summary().get("decomposition_levels", 0) <= _FEW_LEVELS:
         return best, compiled
     for fewer in (2, 1):
         bits = best.resolution.weight_bits - fewer
         narrower = search.trial(replace(best.resolution, weight_bits=bits))
         if narrower.accuracy.passes:
-            cheaper = worker.compile(narrower.discretized.circuit)
+            cheaper = build(narrower.discretized.circuit)
             pays = cheaper.operations < 0.9 * compiled.operations
             return (narrower.discretized, cheaper) if pays else (best, compiled)
     return best, compiled

@@ -15,7 +15,7 @@ from hecompile.backends.tfhe.discretize import Discretized, discretize
 from hecompile.backends.tfhe.tables import Resolution
 from hecompile.circuits.tfhe.simulator import simulate
 from hecompile.common.progress import announce
-from hecompile.errors import AccuracyError, ModelError
+from hecompile.errors import ModelError
 from hecompile.ir.graph import Add, Graph, Input, Linear, Maximum, Multiply, Node
 from hecompile.ir.rewrite import elements, take
 from hecompile.runtime.interface.rows import count
@@ -28,6 +28,9 @@ _EXTRA_LOOKUPS = ((0, 0), (1, 0), (1, 0.25), (1, 0.5), (1, 1), (2, 0), (4, 0))
 _TREE_PRECISIONS = ((7, 1 / 2), (10, 1 / 8), (13, 1 / 64))
 """Weight bits and `Resolution.output_step`, for a graph whose lookups are all exact."""
 _CHEAP_TRIALS = 2
+_LARGEST_USEFUL_TOLERANCE = 0.5
+_MOST_LOOKUPS_TO_ADVISE = 2000
+"""For a larger graph, finding a tolerance that works would hold up the refusal too long."""
 _MOST_CAUTION = 4
 _BEST_GAIN_A_BIT = 2.5
 """One more bit in a lookup about halves its error. It is not expected to gain more than this."""
@@ -74,27 +77,34 @@ class Search:
                 self._trials[resolution] = Trial(made, accuracy)
         return self._trials[resolution]
 
-    def refusal(self) -> AccuracyError:
-        """Why no trial was accurate. A tolerance is named only if a circuit was seen to meet it."""
-        best = min(self._trials.values(), key=lambda trial: trial.accuracy.excess)
-        bits, tolerance = best.discretized.circuit.lookup_bits, self._judge.tolerance
-        lines = [
-            f"no TFHE circuit meets the tolerance of {tolerance:g}: the best, with lookups of "
-            f"{bits} bits, has {best.accuracy}"
-        ]
-        if bits == self._candidates[-1].lookup_bits < max(LOOKUP_COST) and _tabulates(self._graph):
-            lines[0] += ". Wider lookups would take over half an hour a row"
-        remedies = []
-        if not self._target.calibrated:
-            remedies.append("--calibration with real rows, so that tables go where the values lie")
-        elif best.accuracy.diverges_often:
-            remedies.append("more calibration rows: the held-out ones fell outside the tables")
-        enough = float(f"{1.5 * best.accuracy.excess * tolerance:.2g}")
-        looser = replace(self._judge, tolerance=enough)
-        if enough < 0.5 and self._measure(best.discretized, looser).passes:
-            remedies.append(f"--tolerance {enough:g}")
-        lines += ["What to try:"] * bool(remedies) + [f"  {remedy}" for remedy in remedies]
-        return AccuracyError("\n".join(lines))
+    @property
+    def best(self) -> Trial:
+        return min(self._trials.values(), key=lambda trial: trial.accuracy.excess)
+
+    def shortfall(self) -> str:
+        """Why no trial was accurate."""
+        bits = self.best.discretized.circuit.lookup_bits
+        is_capped = _tabulates(self._graph) and self._candidates[-1].lookup_bits < max(LOOKUP_COST)
+        return (
+            f"no TFHE circuit meets the tolerance of {self._judge.tolerance:g}: the best, with "
+            f"lookups of {bits} bits, has {self.best.accuracy}"
+            + ". Wider lookups would take over half an hour a row"
+            * is_capped
+        )
+
+    def reachable(self) -> Iterator[tuple[float, Trial]]:
+        """Larger tolerances, each with a trial that was seen to meet it, from the least up."""
+        if _lookup_count(self._graph) > _MOST_LOOKUPS_TO_ADVISE:
+            return
+        thorough = [r for r in self._candidates if (r.coarse_lookups, r.staggered) == (1, 1)]
+        for resolution in reversed(thorough or self._candidates[-1:]):
+            if resolution.lookup_bits <= self.most_bits:
+                trial = self.trial(resolution)
+                enough = float(f"{1.5 * trial.accuracy.excess * self._judge.tolerance:.2g}")
+                if not enough < _LARGEST_USEFUL_TOLERANCE:
+                    return
+                if self._measure(trial.discretized, replace(self._judge, tolerance=enough)).passes:
+                    yield enough, trial
 
     def _measure(self, made: Discretized, judge: Judge) -> Accuracy:
         """On the first rows only, if they are enough to show that the promise is broken."""

@@ -96,8 +96,10 @@ class Worker:
                     like=like if circuit.lookups else None,
                 )
             except ConcreteError as error:
+                cause = str(error).replace("NoParametersFound", "its sums grow too noisy")
                 raise ModelError(
-                    f"Concrete cannot build this circuit for the {device} ({error})"
+                    f"Concrete cannot build the circuit, with lookups of {circuit.lookup_bits} "
+                    f"bits, for the {device}: {cause}"
                 ) from error
             files = {path.name: path.read_bytes() for path in Path(folder, "code").iterdir()}
         return Compiled(description, operations, failure_probability, files)
@@ -166,9 +168,9 @@ class _Process:
             return worker.receive(self._stream)
         except (EOFError, ConnectionError) as error:
             status = self._child.wait()
-            if status == -signal.SIGKILL:
+            if -status in (signal.SIGKILL, signal.SIGTERM):
                 raise ResourceError(
-                    "Concrete's process was killed, most likely for want of memory; free some"
+                    "Concrete's process was killed; if that was for want of memory, free some"
                 ) from error
             raise ConcreteError(f"Concrete's process ended with status {status}") from error
         except BaseException:

@@ -136,17 +136,16 @@ def test_a_hopeless_model_is_refused_after_the_cheapest_and_the_finest_trial():
     labels = []
     with listening(lambda label, *_: labels.append(label)), pytest.raises(AccuracyError):
         compiled(network("Sin"), tolerance=1e-4)
-    assert [label for label in labels if "Trying" in label] == [
-        f"Trying lookups of {bits} bits" for bits in (3, 8)
-    ]
+    tried = [int(label.split()[-2]) for label in labels if "Trying" in label]
+    assert tried[:2] == [3, 8] and len(tried) <= 7  # The others look for advice.
 
 
 def test_the_tolerance_that_a_refusal_names_is_met():
     with pytest.raises(AccuracyError) as raised:
-        compiled(network("Tanh"), tolerance=1e-3)
+        compiled(network("Tanh"), tolerance=1e-3, memory_bytes=3 * 10**9)
     assert "ckks" not in str(raised.value)
     tolerance = float(re.search(r"--tolerance (\S+)", str(raised.value))[1])
-    report = compiled(network("Tanh"), tolerance=tolerance, memory_bytes=10**12).report
+    report = compiled(network("Tanh"), tolerance=tolerance, memory_bytes=3 * 10**9).report
     assert report.disagreement <= tolerance
 
 
@@ -169,3 +168,16 @@ def test_a_model_of_small_integers_is_exact():
     program = hecompile.compile(source, backend="tfhe", input_range=(-128, 127))
     assert program.simulate(rows)[:, 0].tolist() == [x - 7410 * (x > 5) for x in range(-128, 128)]
     assert program.predict(rows[133:135])[:, 0].tolist() == [5, 6 - 7410]
+
+
+def test_the_keys_of_an_earlier_program_are_kept_where_they_will_do():
+    def keys(program):
+        return program.server_program.server_scheme.parameters.keyset()
+
+    def square(bound, **options):
+        source = model("(int32[N, 1] x) => (int32[N, 1] y) { y = Mul(x, x) }")
+        return hecompile.compile(source, backend="tfhe", input_range=(0, bound), **options)
+
+    narrow, wide = square(3), square(15)
+    assert keys(narrow) != keys(wide) == keys(square(3, parameters_from=wide))
+    assert keys(square(15, parameters_from=narrow)) == keys(wide)
