@@ -19,6 +19,7 @@ from hecompile.runtime.interface.grid import BASE
 BLOCK = 1 << 13
 """The slots of a ciphertext, at the least. No rule reaches from one block into the next."""
 _LEAST_REACH = 128
+_LOOKAHEAD, _FEW_SHARED = 256, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,9 +62,10 @@ def place_evenly(reads: Matrix, features: Indices) -> Placement:
     least = _most_in_a_rule(reads, features)
     sent = np.resize(np.arange(len(least)), round_up(len(least)))
     reach = max(_LEAST_REACH, len(sent) * int(least.max()))
+    order = np.arange(reads.shape[0])
     # A longer reach takes more diagonals but fewer copies, which pays if it halves the vectors.
     options = (
-        Placement(sent, np.arange(len(sent)), *_place(reads, features, sent, reach * n // 2))
+        Placement(sent, np.arange(len(sent)), *_place(reads, features, sent, reach * n // 2, order))
         for n in (2, 3, 4)
     )
     return min(options, key=lambda option: option.size)
@@ -90,7 +92,8 @@ def place_by_demand(reads: Matrix, features: Indices) -> Placement:
     choices = np.repeat(nearest, copies, axis=0).T  # [turns, copies]
     turns, chosen = linear_sum_assignment((choices - np.arange(width)[:, None]) ** 4.0)
     taken = choices[turns, chosen]
-    return Placement(sent, taken, *_place(reads, features, sent[taken], width))
+    order = _balanced_order(reads, features, sent[taken], width)
+    return Placement(sent, taken, *_place(reads, features, sent[taken], width, order))
 
 
 def _most_in_a_rule(reads: Matrix, features: Indices) -> Indices:
@@ -102,8 +105,38 @@ def _most_in_a_rule(reads: Matrix, features: Indices) -> Indices:
     return np.asarray(counts.max(axis=0).toarray().ravel())
 
 
+def _balanced_order(reads: Matrix, features: Indices, pattern: Indices, reach: int) -> Indices:
+    """The rules, with their runs in an order that keeps all features about as busy.
+
+    A run is a tree or a branch: rules that share much with the one before.
+    """
+    used = sparse.csr_array(reads != 0).astype(np.int64)
+    shared = used[1:].multiply(used[:-1]).sum(axis=1)
+    firsts = [0]
+    for rule in (np.flatnonzero(shared <= _FEW_SHARED) + 1).tolist():
+        if not shared[rule - 1] or rule - firsts[-1] >= reach // 4:
+            firsts.append(rule)
+    runs = np.split(np.arange(reads.shape[0]), firsts[1:])
+    entries = used.tocoo()
+    pairs = np.unique(
+        (np.searchsorted(firsts, entries.row, "right") - 1) * len(features) + entries.col
+    )
+    places = pairs // len(features), features[pairs % len(features)]
+    counts = sparse.csr_array((np.ones(len(pairs)), places), (len(runs), pattern.max() + 1))
+    needs = counts.toarray() * (len(pattern) / np.bincount(pattern))  # in slots
+
+    order, waiting, backlog = [], list(range(len(runs)))[::-1], np.zeros(needs.shape[1])
+    while waiting:
+        candidates = waiting[-_LOOKAHEAD:]
+        after = backlog + needs[candidates]
+        best = int(np.argmin(after.max(axis=1) - after.mean(axis=1)))
+        order.append(runs[waiting.pop(best - len(candidates))])
+        backlog = (after[best] - max(len(order[-1]), after[best].max() - reach)).clip(0)
+    return np.concatenate(order)
+
+
 def _place(
-    reads: Matrix, features: Indices, pattern: Indices, reach: int
+    reads: Matrix, features: Indices, pattern: Indices, reach: int, order: Indices
 ) -> tuple[Indices, Indices, Matrix]:
     """Rule after rule, as early as its comparisons fit within `reach` slots from it on."""
     width, feature_of = len(pattern), features.tolist()
@@ -112,8 +145,8 @@ def _place(
     free, latest = [0] * len(turns), [-1] * len(features)
     held: dict[int, int] = {}
     starts, members = reads.indptr.tolist(), reads.indices.tolist()
-    rules, columns, position = [], [], 0
-    for rule in range(reads.shape[0]):
+    rules, columns, position = np.empty(reads.shape[0], np.int64), members.copy(), 0
+    for rule in order.tolist():
         own, position = members[starts[rule] : starts[rule + 1]], position + 1
         while behind := [member for member in own if latest[member] < position]:
             for member in behind:
@@ -123,10 +156,10 @@ def _place(
                 slot = latest[member] = (period + ahead) * width + turns[feature][turn]
                 held[slot], free[feature] = member, slot + 1
                 position = max(position, slot - reach + 1, slot - slot % block)
-        rules.append(position)
-        columns += [latest[member] for member in own]
+        rules[rule] = position
+        columns[starts[rule] : starts[rule + 1]] = [latest[member] for member in own]
     size = max(position, *columns) + 1
     thresholds = np.full(size if size > BLOCK else max(round_up(size), BASE * width), -1)
     thresholds[columns] = [held[slot] for slot in columns]
     placed = sparse.csr_array((reads.data, columns, starts), shape=(len(rules), len(thresholds)))
-    return thresholds, np.array(rules), placed
+    return thresholds, rules, placed

@@ -38,7 +38,7 @@ def test_each_rule_finds_its_comparisons_close_ahead_in_slots_of_their_features(
     ahead = slots - placed.rules[rules]
     assert ahead.min() >= 0 and ahead.max() < 512
     assert (slots // BLOCK == placed.rules[rules] // BLOCK).all() and placed.size > BLOCK
-    assert (np.diff(placed.rules) > 0).all()
+    assert len(np.unique(placed.rules)) == 9000
     pattern = placed.sent[placed.taken]
     np.testing.assert_array_equal(pattern[slots % placed.width], features[placed.thresholds[slots]])
     bits = rng.integers(2, size=3000)
