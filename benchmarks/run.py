@@ -7,6 +7,7 @@ SECTIONS = {
     "peers": "peers.compare:run",
     "slow-peers": "peers.compare:run_slow",
     "promise": "promise.section:run",
+    "unusual": "unusual_rows:run",
     "trees": "trees:run",
     "peak": "peak:run",
     "families": "families:run",

@@ -69,7 +69,8 @@ def lower_to_tfhe(job: Job) -> Job:
 
     lowered = lower(job.graph, target(job, "tfhe", job.sample.for_fitting(job.imported)), job.judge)
     accuracy = job.judge.measure(_simulate(lowered, job.judge.inputs))
-    return _finished(job, Result(lowered, accuracy), accuracy.rows)
+    is_proven = not lowered.figures.parameters["alarm_bits"]
+    return _finished(job, Result(lowered, accuracy, is_proven), accuracy.rows)
 
 
 def _key_lasts(job: Job, decoding: Decoding) -> bool:
