@@ -141,7 +141,7 @@ class Planner:
 
         def bootstrappers(slots: int) -> Iterator[Bootstrapper]:
             for ring in rings(slots, bits):
-                found = procedure.bootstrapper(ring, slots, problem.profile)
+                found = procedure.bootstrapper(ring, slots, problem.profile, procedure.WRAPS[0])
                 lowest = found.chain.levels[0]
                 if log2(prod(ring.basis(lowest.limbs)) / lowest.scale) >= headroom - 0.01:
                     yield found
@@ -149,7 +149,7 @@ class Planner:
         layouts, budget = {o: c.layout for o, c in choices.items()}, margins.bootstrap_error
         known = (layouts, problem.gains, problem.proven_bounds)
         for way in options.options(
-            problem.stages(True), scales.stages, *known, frame, bootstrappers, budget
+            problem.stages(True), scales, *known, frame, bootstrappers, budget
         ):
             excess = max(way.error / budget, 2 ** (needed - bits - _PESSIMISM))
             chain = way.bootstrapper.chain

@@ -22,7 +22,7 @@ from hecompile.ir.graph import Graph, Linear
 from hecompile.ir.rewrite import elements
 
 _GROWTHS = (1.5, np.inf)  # split the chains of linear maps that would swell, or fuse them all
-_BYTES_PER_WEIGHT, _BYTES_PER_ELEMENT = 48, 256
+_BYTES_PER_WEIGHT, _BYTES_PER_ELEMENT = 56, 256
 """What planning takes for each entry of a linear map's matrix, and each value of one row."""
 
 

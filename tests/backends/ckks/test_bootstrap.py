@@ -26,15 +26,18 @@ DEGREE, LIMIT = 1024, 1300
 SERIES = np.polynomial.chebyshev.chebinterpolate(lambda x: np.tanh(2 * x) / 4, 7)[None]
 
 
-@pytest.mark.parametrize("slots", [DEGREE // 2, 64, 16])
-def test_precision_and_the_simulators_noise(slots):
-    circuit = bootstrap_only(DEGREE, slots, levels=3, limit=LIMIT)
+@pytest.mark.parametrize(
+    ("slots", "wrap"), [(DEGREE // 2, 2**9), (DEGREE // 2, 2**11), (64, 2**12), (16, 2**9)]
+)
+def test_precision_and_the_simulators_noise(slots, wrap):
+    circuit = bootstrap_only(DEGREE, slots, levels=3, limit=LIMIT, wrap=wrap)
     x = np.random.default_rng(0).uniform(-1, 1, (512 // slots, slots))
     x[0, :2] = -1, 1
-    result, wrap = run_encrypted(circuit, {"x": x})["y"], circuit.bootstrap.wrap
+    result = run_encrypted(circuit, {"x": x})["y"]
     assert -log2(np.abs(result - x).max()) > 14
-    noise = result - np.sin(2 * np.pi * x / wrap) * wrap / (2 * np.pi)
-    assert noise.std() < 1.5 * circuit.bootstrap.noise
+    distorted = np.sin(2 * np.pi * x / wrap) * wrap / (2 * np.pi)
+    simulated = simulate(circuit, {"x": x})["y"]
+    assert 0.5 < (result - distorted).std() / (simulated - distorted).std() < 2
 
 
 def test_failure_probability():

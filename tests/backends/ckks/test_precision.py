@@ -99,7 +99,7 @@ def composite(size=8):
 def test_high_degrees_meet_their_allowance_across_bootstraps(allowance):
     graph, rows = composite(), {"x": ROWS["x"][:, :8]}
     target = target_for(rows, batch_size=16, allowances={"y": np.full(8, allowance)})
-    plan = best(plans_for(graph, target, 16, bootstrap_error=0.5))
+    plan = best(plans_for(graph, target, 16, bootstrap_error=0.1))
     built, inputs = plan.build(), first(rows, 16)
     assert built.figures.parameters["bootstraps"]
     assert plan.bootstrapping.iterates == (allowance < 1e-6)

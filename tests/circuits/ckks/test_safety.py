@@ -51,16 +51,15 @@ def test_every_sample_has_its_own_seed(circuit):
 
 
 @pytest.mark.parametrize("batch_size", [8, 4096])
-@pytest.mark.parametrize("size", [6, 300, 1e5])
-def test_a_wild_row_never_spoils_another_silently(batch_size, size):
+@pytest.mark.parametrize(("size", "lost"), [(9, [3]), (1e5, list(range(8)))])
+def test_a_wild_row_never_spoils_another_silently(batch_size, size, lost):
     circuit, x = circuit_for(batch_size=batch_size), ROWS[:8].copy()
     x[3] = size
-    expected = evaluate(GRAPH, {"x": x})["y"]
+    expected = np.delete(evaluate(GRAPH, {"x": x})["y"], lost, axis=0)
     for run in (partial(simulate, in_chunks=True), run_encrypted):
         result = run(circuit, {"x": x})["y"]
-        lost = np.isnan(result).all(axis=1)
-        assert lost[3] and np.allclose(result[~lost], expected[~lost], atol=0.1)
-        assert lost.sum() == {6: 1, 1e5: 8}.get(size, lost.sum())
+        assert np.flatnonzero(np.isnan(result).all(axis=1)).tolist() == lost
+        assert np.allclose(np.delete(result, lost, axis=0), expected, atol=0.1)
 
 
 def test_another_secret_decrypts_to_nothing(circuit):
@@ -114,6 +113,34 @@ def test_a_client_checks_the_parameters_itself(circuit):
             scheme.Client(replace(good, **change))
 
 
+def test_a_client_checks_every_field_of_its_inputs_and_outputs(circuit):
+    good = circuit.parameters
+    (x,), (y,), key = good.inputs.values(), good.outputs.values(), good.keys[0]
+    inputs = [
+        *({"scale": scale} for scale in (0.0, -1.0, np.nan, 2.0**60)),
+        *({"unit": x.unit * factor} for factor in (0, -1, np.inf, 1j)),
+        {"limbs": 0},
+        {"elements": x.elements + 12},
+        {"elements": x.elements[:, :0]},
+    ]
+    changes = [
+        *({"inputs": {"x": replace(x, **change)}} for change in inputs),
+        {"inputs": {}},
+        {"outputs": {"y": replace(y, elements=np.minimum(y.elements, 0))}},
+        *({"limits": limits} for limits in ({}, {"y": np.inf}, {"y": np.nan}, {"y": 0.0})),
+        *({"fillers": f} for f in ({"z": x.unit}, {"x": x.unit[1:]}, {"x": x.unit * np.nan})),
+        *(
+            {"keys": (replace(key, key=replace(key.key, **change)),)}
+            for change in ({"purpose": "decrypt"}, {"step": -1}, {"slack": 10**9}, {"special": 0})
+        ),
+        {"rows": 3},
+        {"stride": 0},
+    ]
+    for change in changes:
+        with pytest.raises(FileError):
+            scheme.Client(replace(good, **change))
+
+
 def test_a_server_checks_every_index_and_size(circuit):
     steps = circuit.main.instructions
     at = next(i for i, step in enumerate(steps) if isinstance(step, c.Diagonals))
@@ -122,6 +149,7 @@ def test_a_server_checks_every_index_and_size(circuit):
         replace(term, products=term.products + 10**6),
         replace(term, starts=term.starts + 1),
         replace(term, source=at),
+        replace(term, mask=np.zeros((1, 1), np.uint8)),
         replace(term, scale=2 * term.scale),
         replace(term, babies=(*term.babies, 12345)),
     ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import inf, sqrt
+from math import inf
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from hecompile.backends.ckks.emit.levels import SECOND_PASS_GAIN
 from hecompile.backends.ckks.layout.layouts import Frame, Layout, round_up
 from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.precision.sensitivity import Gain
-from hecompile.backends.ckks.precision.stages import Stage
+from hecompile.backends.ckks.precision.stages import RequiredScales
 from hecompile.common.arrays import Floats
 
 _KEPT = 3  # of each kind, to be priced in full
@@ -51,12 +51,16 @@ def _groupings(
 
 
 def _variances(
-    stages: Mapping[Operation, int], gains: Mapping[Operation, Gain], degree: int
+    stages: Mapping[Operation, int],
+    scales: RequiredScales,
+    gains: Mapping[Operation, Gain],
+    degree: int,
+    wrap: float,
 ) -> Floats:
     """What each cut would add to the outputs' variance, in allowances."""
-    noise, distortion = procedure.noise_size(degree), procedure.DISTORTION
+    noise, distortion = procedure.noise_size(degree, wrap), procedure.distortion(wrap)
     each = {
-        o: (max(g.value, g.least) * noise) ** 2 + (max(g.cube, g.least) * distortion) ** 2
+        o: (scales.noise_gains[o] * noise) ** 2 + (max(g.cube, g.least) * distortion) ** 2
         for o, g in gains.items()
     }
     return placement.crossing(stages, each)
@@ -64,7 +68,7 @@ def _variances(
 
 def options(
     stages: Mapping[Operation, int],
-    required: Sequence[Stage],
+    scales: RequiredScales,
     layouts: Mapping[Operation, Layout],
     gains: Mapping[Operation, Gain],
     bounds: Mapping[Operation, Floats],
@@ -76,26 +80,42 @@ def options(
 
     No value is bootstrapped whose proven `bounds` are too wide for it.
     """
-    variances = _variances(stages, gains, 2 * frame.slots)
+    variances = {
+        wrap: _variances(stages, scales, gains, 2 * frame.slots, wrap) for wrap in procedure.WRAPS
+    }
+    may_need_two_passes = min(each.sum() for each in variances.values()) > budget**2
     too_wide = {o: float(o in bounds and not bounds[o].max() <= procedure.WIDEST) for o in stages}
     barred = np.where(placement.crossing(stages, too_wide) > 0, inf, 0)
+
+    def ways(
+        bootstrapper: Bootstrapper, counts: Floats, bundle: int, iterates: bool
+    ) -> Iterator[Bootstrapping]:
+        # Bundling and iterating each cost a level before the bootstrap, and one after.
+        lost, levels = bool(bundle) + iterates, bootstrapper.chain.levels
+        limbs = [level.limbs for level in levels[lost : len(levels) - lost]]
+        seconds = counts * (1 + iterates) * bootstrapper.price.seconds + barred
+        for wrap, errors in variances.items() if len(limbs) > 1 else ():
+            errors = errors / SECOND_PASS_GAIN ** (2 * iterates)
+            if where := placement.place(scales.stages, limbs, seconds, errors, budget):
+                placed = [level + lost for level in where.levels]
+                yield Bootstrapping(
+                    bootstrapper.with_wrap(wrap),
+                    placed,
+                    bundle,
+                    iterates,
+                    where.seconds,
+                    where.error,
+                )
+
+    def merit(way: Bootstrapping) -> tuple[float, float, float]:
+        return max(way.error, budget), round(way.seconds, 6), way.error
+
     for capacity, counts, in_bundles in _groupings(stages, layouts, frame):
-        found = []
-        for bootstrapper in bootstrappers(procedure.slots_for(capacity * frame.rows)):
-            limbs = [level.limbs for level in bootstrapper.chain.levels]
-            is_tight = sqrt(variances.sum()) > budget
-            for iterates in (False, True)[: 1 + is_tight]:
-                # Bundling and iterating each cost a level before the bootstrap, and one after.
-                lost = in_bundles + iterates
-                if len(usable := limbs[lost : len(limbs) - lost]) < 2:
-                    continue
-                seconds = counts * (1 + iterates) * bootstrapper.price.seconds + barred
-                errors = variances / SECOND_PASS_GAIN ** (2 * iterates)
-                if where := placement.place(required, usable, seconds, errors, budget):
-                    levels, bundle = [level + lost for level in where.levels], capacity * in_bundles
-                    found.append(
-                        Bootstrapping(
-                            bootstrapper, levels, bundle, iterates, where.seconds, where.error
-                        )
-                    )
-        yield from sorted(found, key=lambda way: (max(way.error, budget), way.seconds))[:_KEPT]
+        found = (
+            min(
+                ways(bootstrapper, counts, capacity * in_bundles, iterates), key=merit, default=None
+            )
+            for bootstrapper in bootstrappers(procedure.slots_for(capacity * frame.rows))
+            for iterates in (False, True)[: 1 + may_need_two_passes]
+        )
+        yield from sorted(filter(None, found), key=merit)[:_KEPT]

@@ -34,12 +34,10 @@ from hecompile.crypto.ring.profile import DeviceProfile
 from hecompile.crypto.ring.ring import SPARSE_WEIGHT, Ring
 from hecompile.crypto.rlwe.wire import INPUT
 
-WRAP = 2.0**9
-"""The first prime over the scale. More makes the sine straighter and the noise larger."""
+WRAPS = (2.0**9, 2.0**10, 2.0**11, 2.0**12)
+"""Choices of the first prime over the scale. More means a straighter sine and more noise."""
 MOST_MULTIPLES = 13
-DISTORTION = (2 * pi / WRAP) ** 2 / 6
-"""A value `x` comes back short by this times its cube."""
-WIDEST = WRAP / 16
+WIDEST = WRAPS[0] / 16
 """The largest value that comes back within 3%."""
 MOST_SCALE_BITS = 42
 """Of the model's levels."""
@@ -60,9 +58,14 @@ def failure_probability(slots: int) -> Fraction:
     return Fraction(2 * slots * sum(terms), factorial(n))
 
 
-def noise_size(degree: int) -> float:
+def distortion(wrap: float) -> float:
+    """A value `x` comes back from a bootstrap short by this times its cube."""
+    return (2 * pi / wrap) ** 2 / 6
+
+
+def noise_size(degree: int, wrap: float) -> float:
     """The standard deviation of the noise that a bootstrap adds."""
-    return noise.rounding(degree) * _NOISE_GAIN * WRAP / 2.0**_PRIME_BITS
+    return noise.rounding(degree) * _NOISE_GAIN * wrap / 2.0**_PRIME_BITS
 
 
 def _levels(slots: int) -> int:
@@ -128,23 +131,27 @@ def ring_for(
 class Bootstrapper:
     """The procedure for `slots` values in a ring from `ring_for`, and the model's `chain` there."""
 
-    def __init__(self, ring: Ring, slots: int, profile: DeviceProfile) -> None:
+    def __init__(self, ring: Ring, slots: int, profile: DeviceProfile, wrap: float) -> None:
+        self._wrap = wrap
         self.ring, self._slots, self._prices = ring, slots, PriceList(ring, profile)
         transform, primes = _levels(slots), ring.primes
-        first, model = primes[0] / WRAP, transform + 1 + model_levels(ring, slots)
+        first, model = primes[0] / wrap, transform + 1 + model_levels(ring, slots)
         growth = primes[transform + 1] / first
         scales = [first * growth ** (step / transform) for step in range(transform + 1)]
         for prime in primes[transform + 1 : model]:
             scales.append(sqrt(scales[-1] * prime))
         lower = tuple(Level(limbs, scale) for limbs, scale in enumerate(scales, 1))
-        # The sine leaves 2 pi / WRAP times the value; a change of scale makes that up for free.
-        scales = [scales[-1] * WRAP / (2 * pi)]
+        # The sine leaves 2 pi / wrap times the value; a change of scale makes that up for free.
+        scales = [scales[-1] * wrap / (2 * pi)]
         for step, prime in enumerate(primes[model:]):
             scales.append(sqrt(scales[-1] * prime) if step < _SINE_LEVELS else scales[-1])
         scales[-1] = primes[0] * _RANGE
         upper = tuple(Level(limbs, scale) for limbs, scale in enumerate(scales, len(lower)))
         self.chain = ModulusChain(ring, lower[transform:])
         self._own_chain = ModulusChain(ring, lower[: transform + 1] + upper)
+
+    def with_wrap(self, wrap: float) -> "Bootstrapper":
+        return bootstrapper(self.ring, self._slots, self._prices.profile, wrap)
 
     @cached_property
     def sketch(self) -> c.BootstrapProcedure:
@@ -177,13 +184,13 @@ class Bootstrapper:
             x = leveler.compute_in(operation, layout, level - stage)
         selector = Selector(self._own_chain, 1, self._prices.profile, fidelity)
         block = emit(leveler.values, {INPUT: x}, selector, keys).block()
-        return c.BootstrapProcedure(block, WRAP, noise_size(self.ring.degree))
+        return c.BootstrapProcedure(block, self._wrap, noise_size(self.ring.degree, self._wrap))
 
 
 @lru_cache(256)
-def bootstrapper(ring: Ring, slots: int, profile: DeviceProfile) -> Bootstrapper:
+def bootstrapper(ring: Ring, slots: int, profile: DeviceProfile, wrap: float) -> Bootstrapper:
     """A `Bootstrapper` that plans share, so that each is priced once."""
-    return Bootstrapper(ring, slots, profile)
+    return Bootstrapper(ring, slots, profile, wrap)
 
 
 @cache

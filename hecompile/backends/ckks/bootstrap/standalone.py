@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hecompile.backends.ckks.bootstrap.procedure import Bootstrapper, ring_for
+from hecompile.backends.ckks.bootstrap.procedure import WRAPS, Bootstrapper, ring_for
 from hecompile.backends.ckks.costs import PriceList
 from hecompile.backends.ckks.emit.keys import KeyChooser
 from hecompile.backends.ckks.emit.select import Fidelity
@@ -12,10 +12,12 @@ from hecompile.crypto.ring.profile import CPU
 _SCALE_BITS = 36
 
 
-def bootstrap_only(degree: int, slots: int, levels: int, limit: int) -> c.Circuit:
+def bootstrap_only(
+    degree: int, slots: int, levels: int, limit: int, wrap: float = WRAPS[0]
+) -> c.Circuit:
     """From input `x` to output `y`, with `levels` left and a modulus of at most `limit` bits."""
     ring = ring_for(degree, slots, levels, _SCALE_BITS, 0, limit)
-    bootstrapper = Bootstrapper(ring, slots, CPU)
+    bootstrapper = Bootstrapper(ring, slots, CPU, wrap)
     procedure = bootstrapper.procedure(KeyChooser(PriceList(ring, CPU)), Fidelity.ROUNDED)
     chain = bootstrapper.chain.levels
     low, high = (c.Shape(1, 2, level.limbs, level.scale, slots) for level in (chain[0], chain[-1]))

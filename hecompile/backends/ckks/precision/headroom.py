@@ -24,6 +24,7 @@ from hecompile.ir.graph import Polynomial
 from hecompile.ir.interpreter import evaluate
 
 _DETECTION_BITS = 40
+_LEAST_HEADROOM = 3  # bits, so that the modulus holds the inputs too
 _SIGMAS = 8  # of noise, which no check may mistake for a divergence
 _LEAST_ROOM, _MADE_UP_ROOM = 3, 7
 """In bits: how far a limit lies above the samples' largest output, real or made up."""
@@ -75,7 +76,7 @@ class OutputRange:
     def headroom(self, limit: float, layout: Layout, stride: int) -> float:
         """The bits that the modulus needs above the scale, for a limit of `limit` bits."""
         holds_all = max(self.bound + 1, limit + 1.5)
-        return max(1, min(holds_all, limit + _detection_bits(layout, stride)))
+        return max(_LEAST_HEADROOM, min(holds_all, limit + _detection_bits(layout, stride)))
 
     def limit(self, available: float, layout: Layout, stride: int) -> int:
         """The most generous limit that `available` bits above the scale have room for."""

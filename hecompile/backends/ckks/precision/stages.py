@@ -85,6 +85,8 @@ class RequiredScales:
     """The least scale of each term."""
     rescaled_bits: Mapping[Operation, float]
     """The least scale of each result, if it has been rescaled."""
+    noise_gains: Mapping[Operation, float]
+    """The outputs' error, in allowances, for noise of size 1 in each of a result's slots."""
 
 
 def _lift_floors(stages: list[Stage]) -> None:
@@ -98,7 +100,7 @@ def _lift_floors(stages: list[Stage]) -> None:
             before.rescaled_floor = max(before.rescaled_floor, least)
 
 
-def _value_gains(
+def _noise_gains(
     gains: Mapping[Operation, Gain], choices: Mapping[Operation, Choice], frame: Frame
 ) -> dict[Operation, float]:
     """The gains for noise that differs from slot to slot, of which decoding averages some away."""
@@ -142,9 +144,9 @@ def required_scales(
     # Noise in a packed row's few slots evens out less, and its bits cost less.
     share += margins.bits + 0.5 * (frame.features > 1)
     rounding, switching = noise.rounding(degree), noise.switching(degree, 1)
+    noise_gains = _noise_gains(gains, choices, frame)
     noise_bits = {
-        operation: share + margins.key_bits + log2(gain)
-        for operation, gain in _value_gains(gains, choices, frame).items()
+        operation: share + margins.key_bits + log2(gain) for operation, gain in noise_gains.items()
     }
     rescaled_bits = {operation: bits + log2(rounding) for operation, bits in noise_bits.items()}
     weight_bits = {}
@@ -189,4 +191,4 @@ def required_scales(
             if schedule.babies[term] != (0,):
                 disturb(source, switching)
     _lift_floors(found)
-    return RequiredScales(found, weight_bits, rescaled_bits)
+    return RequiredScales(found, weight_bits, rescaled_bits, noise_gains)
