@@ -120,16 +120,18 @@ class _Translator:
         self._repeated = repeated_factors(graph) if fusion.shares else set()
         self._shared: dict[tuple[str, Factor], tuple[ScaledValue, Indices]] = {}
         self._restored: dict[str, ScaledValue] = {}
-        self.held: dict[str, ScaledValue] = {}
+        self.finished: dict[str, ScaledValue] = {}
         self.bases: dict[str, ChebyshevBasis] = {}
         for name, node in graph.nodes.items():
             if isinstance(node, Input):
-                self.held[name] = ScaledValue(Operation(name, node.size), self._input_unit(name))
+                self.finished[name] = ScaledValue(
+                    Operation(name, node.size), self._input_unit(name)
+                )
                 self._channel[name] = np.zeros(node.size, np.int64)
                 continue
             if isinstance(node, Polynomial) and (degree := _sole_power(node)):
                 power = self._basis(node.source).power(degree, name)
-                self.held[name] = ScaledValue(power, np.ones(node.size))
+                self.finished[name] = ScaledValue(power, np.ones(node.size))
                 self._channel[name] = node.channel
                 continue
             self._open[name] = self._sum(name)
@@ -183,23 +185,23 @@ class _Translator:
         return ScaledValue(Operation(name, len(unit), value.products, terms, bias), unit)
 
     def close(self, name: str) -> ScaledValue:
-        if name not in self.held:
+        if name not in self.finished:
             value, sizes = self._open.pop(name), self._sizes[name]
             is_plain = value.unit is None and self._is_near_one(name)
             unit = np.ones(len(sizes)) if is_plain else self._unit(name, value, sizes)
-            self.held[name] = self._finish(name, value, unit)
-        return self.held[name]
+            self.finished[name] = self._finish(name, value, unit)
+        return self.finished[name]
 
     def _reopened(self, name: str) -> _Sum:
-        held = self.close(name)
-        return _Sum(self._channel[name], 0 * held.unit, ((held.operation, held.unit),))
+        scaled = self.close(name)
+        return _Sum(self._channel[name], 0 * scaled.unit, ((scaled.operation, scaled.unit),))
 
     def _factor(self, name: str) -> ScaledValue:
         """An operand of a product. In a chain of products, units drift away from the values."""
-        held, sizes = self.close(name), self._sizes[name]
-        share = (sizes / held.unit).max()
-        if not (held.operation.products and share) or 1 / _MOST_DRIFT < share < _MOST_DRIFT:
-            return held
+        scaled, sizes = self.close(name), self._sizes[name]
+        share = (sizes / scaled.unit).max()
+        if not (scaled.operation.products and share) or 1 / _MOST_DRIFT < share < _MOST_DRIFT:
+            return scaled
         if name not in self._restored:
             unit = _by_channel(sizes, self._channel[name])
             self._restored[name] = self._finish(name, self._reopened(name), unit)
@@ -294,12 +296,12 @@ def translate(
 ) -> Network:
     """`sizes` are the largest magnitudes of each node."""
     translator = _Translator(graph, sizes, allowances, fusion)
-    inputs = {name: translator.held[name] for name in graph.inputs}
+    inputs = {name: translator.finished[name] for name in graph.inputs}
     outputs = {key: translator.close(name) for key, name in graph.outputs.items()}
-    operations = in_order(held.operation for held in (*inputs.values(), *outputs.values()))
+    operations = in_order(scaled.operation for scaled in (*inputs.values(), *outputs.values()))
     shapes = {name: _seen_shape(graph, name) for name in inputs}
     bases = list(translator.bases.values())
     arranged = frozenset(name for name, node in graph.nodes.items() if node.known_range)
     return Network(
-        with_early_sinks(operations), inputs, outputs, shapes, translator.held, bases, arranged
+        with_early_sinks(operations), inputs, outputs, shapes, translator.finished, bases, arranged
     )

@@ -16,7 +16,8 @@ def _steps(steps: Sequence[int]) -> str:
 
 def _term(term: c.Term) -> str:
     babies = f" babies {_steps(term.babies)}" * (term.babies != (0,))
-    return f"%{term.source} ({len(term.products)} products{babies})"
+    products = f"{len(term.products)} product" + "s" * (len(term.products) != 1)
+    return f"%{term.source} ({products}{babies})"
 
 
 def _operation(step: c.Instruction) -> str:
@@ -50,7 +51,8 @@ def _operation(step: c.Instruction) -> str:
 def _block(block: c.Block) -> Iterator[str]:
     for index, step in enumerate(block.instructions):
         shape = step.result
-        kind = f"{shape.count} x {shape.period}, {shape.parts} parts, {shape.limbs} limbs"
+        limbs = f"{shape.limbs} limb" + "s" * (shape.limbs > 1)
+        kind = f"{shape.count} x {shape.period}, {shape.parts} parts, {limbs}"
         bias = " + bias" * bool(step.bias)
         yield f"  %{index} = {_operation(step)}{bias} : {kind}, scale 2^{log2(shape.scale):.1f}"
     for name, index in block.outputs.items():

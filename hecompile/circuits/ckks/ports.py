@@ -26,7 +26,7 @@ Slots = Mapping[str, NDArray[Any]]
 Flags = NDArray[np.bool_]
 
 
-def held(parameters: Parameters, name: str, rows: Floats) -> Floats:
+def slot_values(parameters: Parameters, name: str, rows: Floats) -> Floats:
     """An input's slot values as `[size + 1, rows]`. The last is zero, for the empty slots."""
     table = np.zeros((rows.shape[1] + 1, len(rows)))
     np.divide(rows.T, parameters.inputs[name].unit[:, None], out=table[:-1])

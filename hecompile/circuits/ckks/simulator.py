@@ -127,10 +127,10 @@ class _Simulation:
         shape, parameters = step.result, self._circuit.parameters
         match step:
             case c.Receive():
-                held = ports.held(parameters, step.name, self._inputs[step.name])
+                table = ports.slot_values(parameters, step.name, self._inputs[step.name])
                 size = share * noise.fresh(self._ring.degree, parameters.public_key) / shape.scale
                 spread = self._secret if parameters.public_key else self._even
-                return self._disturb(held[parameters.inputs[step.name].elements], size * spread)
+                return self._disturb(table[parameters.inputs[step.name].elements], size * spread)
             case c.MatrixProduct(matrix=matrix):
                 x, arrays = values[step.source], (matrix.weights, matrix.columns, matrix.starts)
                 product = sparse.csr_array(arrays, shape=(shape.count, len(x))) @ x[:, 0]

@@ -65,7 +65,7 @@ def schedule_terms(
     return best_schedule(patterns, *(each / giant for each in seconds))
 
 
-class _Search:
+class _BeamSearch:
     """The beam search. Its ring and each operation's `limbs` are guesses: primes come later."""
 
     def __init__(
@@ -214,4 +214,4 @@ def choose_layouts(
 
     With `widens`, a value may take a longer period than it needs. A bootstrap would pay for that.
     """
-    return _Search(network, prices, frame, limbs, spread, widens).run()
+    return _BeamSearch(network, prices, frame, limbs, spread, widens).run()
