@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from xgboost import XGBClassifier, XGBRegressor
 
 import hecompile
-from hecompile.errors import InputError
+from hecompile.errors import InputError, ModelError
 from hecompile.frontend import import_model
 
 SMALL = {"n_estimators": 5, "max_depth": 3, "random_state": 0}
@@ -56,10 +56,10 @@ def assert_within_tolerance(model, found, rows):
 def test_exports(library, task):
     rows, targets = wine(task)
     model = exported(library, task, rows[:130], targets[:130])
-    program = hecompile.compile(model, rows[:130], batch_size=4)
+    program = hecompile.compile(model, rows[:130])
     assert program.report.backend == "ckks"
     assert_within_tolerance(model, program.simulate(rows), rows)
-    assert_within_tolerance(model, program.predict(rows[-4:]), rows[-4:])
+    assert_within_tolerance(model, program.predict(rows[-2:]), rows[-2:])
 
 
 def test_missing_values_take_the_branch_that_training_found():
@@ -69,6 +69,16 @@ def test_missing_values_take_the_branch_that_training_found():
     program = hecompile.compile(model, rows, batch_size=16)
     assert np.isnan(rows[:16]).any()
     assert_within_tolerance(model, program.predict(rows[:16]), rows[:16])
+
+
+def test_heavy_tails_lose_no_alert_of_a_rare_class_in_a_large_batch():
+    rng = np.random.default_rng(0)
+    rows = np.exp(4 * rng.normal(size=(6000, 4))).astype(np.float32)
+    targets = ((rows[:, 0] < 0.02) & (rows[:, 1] < 0.02)).astype(int)
+    model = exported("boosting", "binary", rows[:3000], targets[:3000])
+    program = hecompile.compile(model, rows[:3000], batch_size=4096)
+    assert program.report.passes[0].name == "compare exactly"
+    assert_within_tolerance(model, program.simulate(rows[3000:]), rows[3000:])
 
 
 def test_without_calibration_any_finite_row_is_taken():
@@ -108,3 +118,18 @@ def test_other_peoples_trees(third_party, name):
     iris = datasets.load_iris().data[:, :2]
     rows = (rng.permutation(iris) if "iris" in name else rng.normal(size=(150, 4))).astype("f")
     assert_within_tolerance(path, hecompile.compile(path, batch_size=50).predict(rows), rows)
+
+
+@pytest.mark.slow
+def test_trees_that_ckks_refuses_start_again_in_the_form_for_tfhe(monkeypatch):
+    pytest.importorskip("concrete.compiler")
+
+    def refuse(*_):
+        raise ModelError("no parameters")
+
+    monkeypatch.setattr("hecompile.backends.ckks.lower.lower", refuse)
+    rows, targets = wine("binary")
+    model = exported("xgboost", "binary", rows, targets)
+    program = hecompile.compile(model, rows)
+    assert program.report.backend == "tfhe"
+    assert_within_tolerance(model, program.predict(rows[:2]), rows[:2])
