@@ -1,0 +1,105 @@
+"""The homomorphic product of a clear matrix with shares: its values, and what its replies hide."""
+
+from math import prod
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from hecompile.crypto.ring.polynomials import Polynomials
+from hecompile.crypto.twoparty import linear
+from hecompile.crypto.twoparty.channel import play_both
+from hecompile.crypto.twoparty.linear import Matrix, Products
+from hecompile.crypto.twoparty.packing import REPLY_MARGIN, Packing
+from hecompile.crypto.twoparty.words import unpack
+from hecompile.errors import OptionError
+from tests.support.twoparty import RecordingChannel, edge_cases, joined, share, wrapped
+
+
+def multiplied(packing, weights, shares):
+    """Both parties' shares of the product, their ends of the channel, and the asker's state."""
+    ends = RecordingChannel.pair()
+    holder, asker = map(Products, ends)
+
+    def ask(_):
+        asker.ask(packing, shares[1])
+        return asker.collect(packing)
+
+    found = play_both(lambda _: holder.answer(Matrix(packing, weights), shares[0]), ask, ends)
+    return found, ends, asker
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "bits", "weight_bits"),
+    [
+        (1, 1, 1, 1, 0),
+        (1, 784, 128, 32, 12),
+        (3, 100, 37, 41, 15),
+        (5000, 9, 3, 24, 8),
+        (2, 70_000, 20, 38, 0),
+        (130, 20, 70, 54, 20),
+        (8, 64, 8, 50, 50),
+    ],
+)
+def test_products_are_exact(rows, inputs, outputs, bits, weight_bits):
+    rng, packing = np.random.default_rng(0), Packing.of(rows, inputs, outputs, bits, weight_bits)
+    x = rng.choice(edge_cases(bits), (rows, inputs))
+    weights = rng.integers(-(2**weight_bits), 2**weight_bits + 1, (outputs, inputs))
+    weights[0] = 2**weight_bits
+    found, ends, _ = multiplied(packing, weights, share(x, bits))
+    assert np.array_equal(joined(found, bits), wrapped(x @ weights.T.astype(object), bits))
+    key_bytes = packing.ring.degree * packing.ring.modulus_bits // 8
+    sent = sum(end.sent_bytes for end in ends)
+    assert sent == pytest.approx(packing.traffic_bytes + key_bytes, rel=0.01)
+
+
+def test_weights_past_the_bound_are_refused_since_flooding_would_not_hide_them():
+    with pytest.raises(OptionError, match="exceeds the stated bound"):
+        multiplied(Packing.of(1, 1, 1, 16, 3), np.array([[9]]), share([[1]]))
+    with pytest.raises(OptionError, match="shares may have 54 bits"):
+        Packing.of(1, 1, 1, 55, 3)
+
+
+def reply_parts(packing, ends):
+    wanted, width = packing.block_rows * packing.block_outputs, packing.bits + REPLY_MARGIN
+    packed = np.frombuffer(ends[1].received[0], np.uint64)
+    count = len(packed) * 64 // width // (wanted + packing.ring.degree)
+    values = unpack(packed, count * (wanted + packing.ring.degree), [width])[0]
+    return values[: count * wanted], values[count * wanted :].reshape(count, -1)
+
+
+def test_a_reply_is_not_the_request_times_the_weights(monkeypatch):
+    """Dividing one by the other finds the weights only if their product is what comes back."""
+    packing, weights = Packing.of(1, 16, 4, 32, 8), np.arange(64).reshape(4, 16)
+    requests, receive = [], Products._receive
+    monkeypatch.setattr(
+        Products, "_receive", lambda *given: requests.append(receive(*given)) or requests[-1]
+    )
+
+    def distance():
+        _, ends, _ = multiplied(packing, weights, share(np.ones((1, 16), int)))
+        request, stack = requests[-1], Matrix(packing, weights).encoded(slice(0, 1), slice(0, 1))
+        stack = np.repeat(stack, packing.ring.degree // packing.weight_degree, axis=3)
+        product = request.parts[1] * Polynomials(request.context, request.primes, stack)
+        sent = reply_parts(packing, ends)[1][0] / 2 ** (packing.bits + REPLY_MARGIN)
+        return (sent - product.floats()[0] / float(prod(request.primes)) + 0.5) % 1
+
+    assert stats.kstest(distance(), "uniform").pvalue > 1e-9
+    ternary = linear.sampling.ternary
+    monkeypatch.setattr(linear.SecretKey, "draw", lambda degree: ternary(degree).astype(np.int8))
+    monkeypatch.setattr(linear.sampling, "ternary", np.zeros)
+    assert np.abs(distance() - 0.5).max() < 1e-9, "without the blinding, the division would work"
+
+
+@pytest.mark.parametrize("weight", [0, 2**15])
+def test_the_noise_of_a_reply_is_uniform_whatever_the_weights(weight):
+    packing = Packing.of(4096, 1, 1, 32, 15)
+    assert packing.block_rows == 4096
+    zeros = np.zeros((4096, 1), np.uint64)
+    found, ends, asker = multiplied(packing, np.array([[weight]]), (None, zeros))
+    first, second = reply_parts(packing, ends)
+    secret = asker._secrets[packing.ring][0].coefficients.astype(np.int64)
+    full = np.append(np.convolve(second[0].astype(np.int64), secret), 0)
+    noise = wrapped(first.astype(np.int64) + full[:4096] - full[4096:], REPLY_MARGIN).astype(float)
+    assert noise.std() == pytest.approx(np.hypot(256 / 12**0.5, 15), rel=0.06)
+    assert stats.kstest(found[1].ravel() % 2**32 / 2**32, "uniform").pvalue > 1e-9
