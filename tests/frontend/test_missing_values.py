@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from hecompile.errors import InputError
-from hecompile.frontend import import_model
+from hecompile.runtime.formats.records import restore, store
+from hecompile.runtime.interface.directions import Direction
+from hecompile.runtime.interface.steps import Interface
 from tests.support.frontend import checked, kinds, model
 
 IMPUTE = "ai.onnx.ml.Imputer<imputed_value_floats=[0.7, -0.9], replaced_value_float=nan>"
@@ -15,7 +17,7 @@ ROWS = np.float32([[np.nan, 0.5], [0.1, 0.2], [-1, np.nan], [np.nan, np.nan], [0
 def scored(body, width=2):
     text = f"(float[N,2] x) => (float[] y) {{ {body}  y = MatMul(h, w) }}"
     numbers = {"fill": np.float32(0.731), "low": np.float32(-0.4)}
-    return model(text, w=(width, 1), square=(2, 2), zero=[0], one=[1], **numbers)
+    return model(text, w=(width, 1), square=(2, 2), gains=(2,), zero=[0], one=[1], **numbers)
 
 
 def with_flags(test):
@@ -96,11 +98,15 @@ def test_a_marker_that_is_a_number_is_found_after_a_cast():
 
 
 @pytest.mark.parametrize("norm", ["MAX", "L1", "L2"])
-@pytest.mark.parametrize("ending", ["h = Identity(n)", "h = Relu(n)"])
-def test_a_row_of_zeros_stays_zero_when_normalized(norm, ending):
-    body = f'n = ai.onnx.ml.Normalizer<norm="{norm}">(x)  {ending}'
-    checked(scored(body), np.float32([[0, 0], [0, -2], [3, 1]]))
-    labels = [
-        getattr(node, "label", "") for node in import_model(scored(body)).graph.nodes.values()
-    ]
-    assert any("OneIfZero" in label for label in labels)
+@pytest.mark.parametrize("start", ["Identity(x)", "Mul(x, gains)", "Mul(low, x)", "Tanh(x)"])
+def test_a_row_of_zeros_stays_zero_when_normalized(norm, start):
+    source = scored(f's = {start}  h = ai.onnx.ml.Normalizer<norm="{norm}">(s)')
+    imported = checked(source, np.float32([[0, 0], [0, -2], [3, 1], [1e-9, 2e-9]]))
+    is_sent = norm != "MAX" and start != "Tanh(x)"
+    assert is_sent == any(isinstance(step, Direction) for step in imported.interface.head)
+    assert restore(Interface, store(imported.interface)).outputs == imported.interface.outputs
+
+
+def test_a_norm_beside_an_imputer_keeps_nan_out():
+    body = f'i = {IMPUTE}(x)  n = ai.onnx.ml.Normalizer<norm="L2">(x)  h = Add(i, n)'
+    assert not checked(scored(body), ROWS[4:]).interface.inputs[0].missing

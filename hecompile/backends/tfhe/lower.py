@@ -21,6 +21,7 @@ from hecompile.errors import AccuracyError, Error, ModelError, OptionError, Reso
 from hecompile.ir.graph import Graph, Maximum
 from hecompile.passes.order_pooling import order_pooling
 from hecompile.runtime.formats.records import restore, store
+from hecompile.runtime.interface.directions import Direction
 from hecompile.runtime.interface.documents import TokenCounts
 from hecompile.runtime.interface.head import Copy
 from hecompile.runtime.interface.steps import Interface
@@ -67,7 +68,9 @@ def _sends_whole_numbers(interface: Interface) -> bool:
     """Whether every value that the client encrypts is whole. It refuses fractions for integers."""
     integers = {spec.name for spec in interface.inputs if np.dtype(spec.dtype).kind in "biu"}
     return all(
-        step.source in integers if isinstance(step, Copy) else not isinstance(step, TokenCounts)
+        step.source in integers
+        if isinstance(step, Copy)
+        else not isinstance(step, Direction | TokenCounts)
         for step in interface.head
     )
 

@@ -120,11 +120,13 @@ class GraphBuilder:
         self.elements.add(name, node.size)
         return name
 
-    def add_input(self, step: HeadStep, shape: Shape) -> str:
+    def add_input(
+        self, step: HeadStep, shape: Shape, known_range: tuple[float, float] | None = None
+    ) -> str:
         """A circuit input that the client computes with `step`."""
         check_size(shape)
         self.head[step.name] = step
-        return self.add(Input(shape=shape), step.name)
+        return self.add(Input(shape=shape, known_range=known_range), step.name)
 
     def select(self, elements: Indices, shape: Shape) -> str:
         """A node that holds these elements, in this order."""

@@ -34,8 +34,12 @@ class TooLarge(ModelError):
     """A limit is passed. The text completes a sentence that starts with the node or the input."""
 
 
+class TooManyValues(TooLarge):
+    """One tensor is too large. Its size counts all the rows that the model is traced on."""
+
+
 def check_size(shape: Sequence[int], limit: int = MAX_TENSOR_ELEMENTS) -> None:
     if (size := prod(map(int, shape))) > limit:
-        raise TooLarge(
+        raise TooManyValues(
             f"needs {size:,} values at once, and the limit is {limit:,}; export a smaller model"
         )

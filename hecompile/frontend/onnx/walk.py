@@ -16,6 +16,7 @@ from hecompile.frontend.builder.limits import (
     MixesRows,
     NotConstant,
     TooLarge,
+    TooManyValues,
     Unsupported,
     check_size,
 )
@@ -102,7 +103,8 @@ class Walk:
         try:
             results = self._lower(call, scope, within_layer=False)
         except TooLarge as error:
-            rows = f", traced on {self.circuit.batch} rows," * (self.circuit.batch > 1)
+            counts_rows = isinstance(error, TooManyValues) and self.circuit.batch > 1
+            rows = f", traced on {self.circuit.batch} rows," * counts_rows
             raise TooLarge(f"{printable(node.op_type)} ({layer!r}){rows} {error}") from error
         except (Error, MemoryError):
             raise

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from hecompile.frontend.builder.algebra import centred, dense, reduce, weighted_sum
+from hecompile.frontend.builder.directions import direction
 from hecompile.frontend.builder.elements import along
 from hecompile.frontend.builder.limits import Unsupported, check_size
 from hecompile.frontend.builder.pointwise import add, apply, multiply
@@ -14,6 +15,7 @@ from hecompile.frontend.builder.tensor import Tensor, Value, encrypted, from_blo
 from hecompile.frontend.operators.reductions import REDUCTIONS
 from hecompile.frontend.operators.registry import ML, Call, numbers, operator
 
+_DIVIDED = "The client's, on an input or on final scores; else products and a reciprocal"
 _OWN = "Products and one inverse root"
 
 
@@ -69,18 +71,25 @@ def group_normalization(call: Call) -> Value:
 
 
 def _divided_by_norm(x: Tensor, axis: int, norm: str) -> Value:
-    blocks = to_blocks(x, [axis])
+    blocks, width = to_blocks(x, [axis]), x.shape[axis]
+    is_last = axis % x.ndim == x.ndim - 1
+    if norm != "Max" and (sent := direction(x if is_last else blocks, int(norm[1]))):
+        blocks, is_unit = sent
+        if is_unit:
+            return from_blocks(blocks[..., :width], x.shape, [axis])
     size = REDUCTIONS[norm](blocks)
     inverse = apply("Reciprocal", apply("OneIfZero", size))  # Such a row stays as it is.
-    return from_blocks(encrypted(multiply(blocks, inverse[..., None])), x.shape, [axis])
+    return from_blocks(
+        encrypted(multiply(blocks[..., :width], inverse[..., None])), x.shape, [axis]
+    )
 
 
-@operator("LpNormalization", _OWN)
+@operator("LpNormalization", _DIVIDED)
 def lp_normalization(call: Call) -> Value:
     return _divided_by_norm(call.tensor(), call.get("axis"), f"L{call.get('p')}")
 
 
-@operator("Normalizer", "The client's, on final scores; else products and a reciprocal", ML)
+@operator("Normalizer", _DIVIDED, ML)
 def normalizer(call: Call) -> Value:
     x = call.tensor()
     result = encrypted(_divided_by_norm(x, -1, call.get("norm").title())).astype(np.float32)

@@ -11,6 +11,7 @@ from hecompile.frontend.simplify.missing_values import resolve_missing_values
 from hecompile.frontend.simplify.piecewise import join_piecewise
 from hecompile.frontend.simplify.staircases import compare_on_inputs
 from hecompile.ir.graph import Graph
+from hecompile.runtime.interface.directions import Direction
 from hecompile.runtime.interface.head import HeadStep
 
 
@@ -22,6 +23,10 @@ def simplified(
     `dtypes` has the type of each of the model's inputs that may hold any number of that type.
     """
     floats = {name for name, dtype in dtypes.items() if "float" in dtype}
+    # A norm spreads a NaN over its whole vector.
+    floats -= {
+        s.source for s in head.values() if isinstance(s, Direction) and s.name in graph.nodes
+    }
     columns = {
         name: "float64" if dtype == "float64" else "float32"
         for name, dtype in dtypes.items()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from hecompile.common.arrays import Bounds, Floats, Indices
 from hecompile.errors import InputError
+from hecompile.runtime.interface.directions import Direction
 from hecompile.runtime.interface.documents import TokenCounts
 from hecompile.runtime.interface.flags import flag_bounds, flat_flags
 from hecompile.runtime.interface.grid import GridStep
@@ -137,4 +138,4 @@ class Missing:
 Exclusive = OneHot | Category
 """Steps whose flags are laid out `[len(columns), width]`, with at most one set for a column."""
 
-HeadStep = Copy | Exclusive | Missing | TokenCounts | GridStep
+HeadStep = Copy | Exclusive | Missing | Direction | TokenCounts | GridStep

@@ -7,7 +7,7 @@ from msgspec import Meta
 from hecompile.runtime.formats.schema import Array, Record, stores
 from hecompile.runtime.formats.schema.grid import GridStep
 from hecompile.runtime.formats.schema.tail import TailStep
-from hecompile.runtime.interface import documents, head, rows, steps, vocabulary
+from hecompile.runtime.interface import directions, documents, head, rows, steps, vocabulary
 
 
 @stores(vocabulary.Vocabulary)
@@ -92,6 +92,14 @@ class Missing(Record):
     columns: Array
 
 
+@stores(directions.Direction)
+class Direction(Record):
+    name: str
+    source: str
+    columns: Array
+    order: Literal[1, 2]
+
+
 @stores(steps.ModelOutput)
 class ModelOutput(Record):
     name: str
@@ -104,7 +112,7 @@ class ModelOutput(Record):
 @stores(steps.Interface)
 class Interface(Record):
     inputs: tuple[ModelInput, ...]
-    head: tuple[Copy | OneHot | Category | Missing | TokenCounts | GridStep, ...]
+    head: tuple[Copy | OneHot | Category | Missing | Direction | TokenCounts | GridStep, ...]
     tail: tuple[TailStep, ...]
     outputs: tuple[ModelOutput, ...]
     texts: tuple[str, ...]
