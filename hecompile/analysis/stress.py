@@ -4,7 +4,7 @@ The promise is about rows like the calibration rows. Any other accepted row has 
 roughly right, or flagged.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from hecompile.analysis.channels import by_channel, channel_range, variants
 from hecompile.analysis.ranges import observed_bounds
-from hecompile.common.arrays import Bounds, Floats, Values
+from hecompile.common.arrays import Arrays, Bounds, Floats, Values
 from hecompile.ir.graph import Function, Graph, Maximum
 from hecompile.ir.interpreter import evaluate, walk
 from hecompile.ir.rewrite import elements, take
@@ -35,6 +35,11 @@ class StressTest:
     exact: Values
     scales: Values
     """For each output, the error of each row and column that would just be too large."""
+    limit: float
+    finish: Callable[[Values], Arrays]
+    """From the graph's outputs to the model's."""
+    probabilities: Values
+    """Those of the model's outputs that lie within [0, 1], where scores' errors are magnified."""
     blends: int = 0
     """How many of the last rows lie between ordinary rows, to try the model's jumps."""
 
@@ -46,6 +51,7 @@ class StressTest:
         accepted: Mapping[str, Bounds],
         allowances: Values,
         tolerance: float,
+        finish: Callable[[Values], Arrays] = dict,
     ) -> Self:
         """`allowances` are the errors that ordinary rows may have, which are never too large."""
         count = int(
@@ -59,17 +65,27 @@ class StressTest:
         usual, exact = evaluate(graph, rows), evaluate(graph, inputs)
         kept = np.flatnonzero(np.all([np.isfinite(y).all(axis=1) for y in exact.values()], axis=0))
         inputs, exact, scales = take(inputs, kept), take(exact, kept), {}
+        limit = max(_LIMIT, _TOLERANCES * tolerance)
         for key, values in exact.items():
             spread = np.maximum(usual[key].std(axis=0), allowances[key] / tolerance / 8)
             distance = _row_rms((values - usual[key].mean(axis=0)) / spread)
-            limit = max(_LIMIT, _TOLERANCES * tolerance)
             scales[key] = limit * np.outer(np.maximum(distance, _SMALLEST_ROW), spread)
-        return cls(inputs, exact, scales, int((kept >= _KINDS * count).sum()))
+        probabilities = {
+            name: y.reshape(len(y), -1)
+            for name, y in (finish(exact) if len(kept) else {}).items()
+            if y.dtype.kind == "f" and 0 <= y.min() <= y.max() <= 1
+        }
+        blends = int((kept >= _KINDS * count).sum())
+        return cls(inputs, exact, scales, limit, finish, probabilities, blends)
 
     def excess(self, found: Values) -> float:
         """The worst error of an answered row, as a multiple of what it may be. NaN is a flag."""
         with np.errstate(over="ignore", invalid="ignore"):
             errors = [_row_rms((found[k] - y) / self.scales[k]) for k, y in self.exact.items()]
+            finished = self.finish(found) if self.probabilities else {}
+            for name, y in self.probabilities.items():
+                error = np.linalg.norm(finished[name].reshape(y.shape) - y, axis=1)
+                errors.append(error / self.limit / np.linalg.norm(y, axis=1).clip(_SMALLEST_ROW))
         worst = np.nan_to_num(np.max(errors, axis=0), nan=0)
         unusual, blended = np.split(worst, [len(worst) - self.blends])
         missed = np.sum(blended > 1) / max(_MISSED_JUMPS * self.blends, 1)

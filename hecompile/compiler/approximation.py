@@ -37,7 +37,8 @@ def approximate(job: Job) -> Job:
         calibrated=job.sample.calibrated,
         binary_scales=rounds_weights,
     )
-    stress = StressTest.of(graph, rows, accepted, judge.allowances, judge.tolerance)
+    finish = job.imported.interface.finish
+    stress = StressTest.of(graph, rows, accepted, judge.allowances, judge.tolerance, finish)
     goal = Goal(judge, stress, _SHARE_BEFORE_ROUNDING if rounds_weights else _SHARE)
     outcome = find_degrees(graph, rows, goal, style)
     _require_accuracy(job, outcome)
