@@ -1,10 +1,10 @@
 """The data owner's side: keys, encryption and decryption."""
 
+import itertools
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -105,7 +105,7 @@ class Client:
             held.append(block)
             size += sum(array.nbytes for array in block.values())
             if size > _KEY_BYTES_IN_MEMORY:
-                return EvaluationKey(fresh.header, chain(held, blocks)).spooled()
+                return EvaluationKey(fresh.header, itertools.chain(held, blocks)).spooled()
         return EvaluationKey(fresh.header, held)
 
     def release_evaluation_key(self) -> None:
@@ -249,12 +249,16 @@ class Client:
             subject = f"input {' or '.join(map(repr, screened.rows))}"
             reason = _rejection_in_general(subject, screened.bad)
         size, width = request.header.rows_per_chunk, len(request.header.inputs)
-        for number, block in enumerate(request.blocks):
-            if number % width == 0:
-                start = number // width * size
-                note = notes.Note(screened.bad[start : start + size], None if start else reason)
-                block = {**block, notes.NOTE: sealer.seal(note)}
-            yield block
+
+        def noted(block: Arrays, number: int) -> Arrays:
+            if number % width:
+                return block
+            start = number // width * size
+            note = notes.Note(screened.bad[start : start + size], None if start else reason)
+            return {**block, notes.NOTE: sealer.seal(note)}
+
+        # A loop's variable would hold each block while the next is being made.
+        return map(noted, request.blocks, itertools.count())
 
 
 def _tracked(chunks: Iterable[Arrays], label: str, header: Header) -> Iterable[Arrays]:
