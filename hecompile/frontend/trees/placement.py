@@ -85,7 +85,9 @@ def place_by_demand(reads: Matrix, features: Indices) -> Placement:
 
     # Like features often stand side by side. Shuffled, each busy one has idle neighbours.
     rng = np.random.default_rng(0)
-    sent = np.concatenate([rng.permutation(len(least)) for _ in range(0, width, len(least))])[:width]
+    sent = np.concatenate([rng.permutation(len(least)) for _ in range(0, width, len(least))])[
+        :width
+    ]
     distances = np.abs(np.arange(width)[:, None] - np.arange(width))
     owns = (np.flatnonzero(sent == feature) for feature in range(len(least)))
     nearest = np.array([own[distances[:, own].argmin(axis=1)] for own in owns])
@@ -159,7 +161,9 @@ def _place(
         rules[rule] = position
         columns[starts[rule] : starts[rule + 1]] = [latest[member] for member in own]
     size = max(position, *columns) + 1
-    thresholds = np.full(size if size > BLOCK else max(round_up(size), min(BASE * width, BLOCK)), -1)
+    thresholds = np.full(
+        size if size > BLOCK else max(round_up(size), min(BASE * width, BLOCK)), -1
+    )
     thresholds[columns] = [held[slot] for slot in columns]
     placed = sparse.csr_array((reads.data, columns, starts), shape=(len(rules), len(thresholds)))
     return thresholds, rules, placed

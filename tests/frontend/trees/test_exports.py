@@ -74,11 +74,14 @@ def test_missing_values_take_the_branch_that_training_found():
 def test_heavy_tails_lose_no_alert_of_a_rare_class_in_a_large_batch():
     rng = np.random.default_rng(0)
     rows = np.exp(4 * rng.normal(size=(6000, 4))).astype(np.float32)
-    targets = ((rows[:, 0] < 0.02) & (rows[:, 1] < 0.02)).astype(int)
-    model = exported("boosting", "binary", rows[:3000], targets[:3000])
+    targets = ((rows[:, 0] < 2e-4) | (rows[:, 0] > 5e3)).astype(int)
+    learner = ensemble.RandomForestClassifier(**SMALL, max_features=None)
+    model = to_onnx(learner.fit(rows[:3000], targets[:3000]), rows[:1])
     program = hecompile.compile(model, rows[:3000], batch_size=4096)
     assert program.report.passes[0].name == "compare exactly"
-    assert_within_tolerance(model, program.simulate(rows[3000:]), rows[3000:])
+    expected = import_model(model).reference({"X": rows[3000:]})["output_label"]
+    assert 20 < expected.sum() < 150
+    np.testing.assert_array_equal(program.simulate(rows[3000:])["output_label"], expected)
 
 
 def test_without_calibration_any_finite_row_is_taken():
