@@ -8,7 +8,7 @@ import numpy as np
 
 from hecompile.backends.ckks import costs
 from hecompile.backends.ckks.costs import Price, PriceList
-from hecompile.backends.ckks.problem import Problem
+from hecompile.backends.ckks.problem import PlanningProblem
 from hecompile.backends.target import Figures, LayerCost
 from hecompile.circuits.ckks import instructions as c
 from hecompile.circuits.ckks.machine import PORTION_BYTES
@@ -38,7 +38,7 @@ def _stored_bytes(circuit: c.Circuit) -> int:
 
 
 def price_circuit(
-    circuit: c.Circuit, nodes: Sequence[str], prices: PriceList, problem: Problem
+    circuit: c.Circuit, nodes: Sequence[str], prices: PriceList, problem: PlanningProblem
 ) -> PricedCircuit:
     """Also divides the circuit's memory between work and caches. `nodes` label its instructions."""
     parameters, main, ring = circuit.parameters, circuit.main, prices.ring

@@ -8,7 +8,7 @@ from math import log2
 from hecompile.backends.ckks import refusals
 from hecompile.backends.ckks.estimate import PricedCircuit
 from hecompile.backends.ckks.plan import Plan
-from hecompile.backends.ckks.precision.samples import Samples, SimulatedError
+from hecompile.backends.ckks.precision.samples import SampleRows, SimulatedError
 from hecompile.backends.ckks.precision.stages import Margins
 from hecompile.backends.ckks.problem import problems, require_memory
 from hecompile.backends.ckks.reuse import plans_like
@@ -52,7 +52,7 @@ class Lowering:
     def __init__(self, graph: Graph, target: Target, profile: DeviceProfile = CPU) -> None:
         graph = graph.pruned()
         require_memory(graph, target.allowed_bytes)
-        self._target, self.samples = target, Samples(graph, target)
+        self._target, self.samples = target, SampleRows(graph, target)
         self.problems = problems(self.samples, profile)
         self._searches = {problem: Search(problem, target.security) for problem in self.problems}
 

@@ -20,7 +20,7 @@ from hecompile.backends.ckks.layout.layouts import Frame
 from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.precision.modulus_chain import ModulusChain
 from hecompile.backends.ckks.precision.stages import RequiredScales
-from hecompile.backends.ckks.problem import Problem
+from hecompile.backends.ckks.problem import PlanningProblem
 from hecompile.circuits.ckks import instructions as c
 
 _TILE_BYTES = 2 << 20
@@ -30,7 +30,7 @@ _TILE_BYTES = 2 << 20
 class Plan:
     """A ring, a layout for every operation, and a level for every stage."""
 
-    problem: Problem
+    problem: PlanningProblem
     frame: Frame
     choices: Mapping[Operation, Choice]
     scales: RequiredScales

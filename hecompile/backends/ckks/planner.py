@@ -16,7 +16,7 @@ from hecompile.backends.ckks.plan import Plan
 from hecompile.backends.ckks.precision import modulus_chain
 from hecompile.backends.ckks.precision.modulus_chain import Outline
 from hecompile.backends.ckks.precision.stages import Margins, RequiredScales, required_scales
-from hecompile.backends.ckks.problem import Problem
+from hecompile.backends.ckks.problem import PlanningProblem
 from hecompile.crypto.ring.modular import MAX_PRIME_BITS
 from hecompile.crypto.ring.ring import Ring
 
@@ -34,7 +34,7 @@ _PESSIMISM, _HOPELESS = 2, 8
 class Planner:
     """Makes plans. With `spreads`, outputs that could wrap around get empty slots beside them."""
 
-    def __init__(self, problem: Problem, spreads: bool | None = None) -> None:
+    def __init__(self, problem: PlanningProblem, spreads: bool | None = None) -> None:
         self.problem = problem
         self._spread = [
             value.operation

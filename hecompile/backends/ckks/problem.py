@@ -11,7 +11,7 @@ from hecompile.backends.ckks import maps
 from hecompile.backends.ckks.operations import Operation
 from hecompile.backends.ckks.precision import headroom, sensitivity
 from hecompile.backends.ckks.precision.bounds import operation_bounds
-from hecompile.backends.ckks.precision.samples import Samples
+from hecompile.backends.ckks.precision.samples import SampleRows
 from hecompile.backends.ckks.precision.stages import assign_stages, with_late_squares
 from hecompile.backends.ckks.translate import Fusion, repeated_factors, translate
 from hecompile.common.arrays import Bounds, Floats
@@ -26,11 +26,15 @@ _BYTES_PER_WEIGHT, _BYTES_PER_ELEMENT = 56, 256
 """What planning takes for each entry of a linear map's matrix, and each value of one row."""
 
 
-class Problem:
+class PlanningProblem:
     """One way to fuse a graph's linear maps, and what a plan for it has to meet."""
 
     def __init__(
-        self, samples: Samples, bounds: Mapping[str, Bounds], fusion: Fusion, profile: DeviceProfile
+        self,
+        samples: SampleRows,
+        bounds: Mapping[str, Bounds],
+        fusion: Fusion,
+        profile: DeviceProfile,
     ) -> None:
         self.target, self.profile, self._bounds = samples.target, profile, bounds
         self.memory_bytes, self._samples = self.target.allowed_bytes, samples
@@ -86,7 +90,7 @@ def require_memory(graph: Graph, allowed: int) -> None:
         )
 
 
-def problems(samples: Samples, profile: DeviceProfile) -> list[Problem]:
+def problems(samples: SampleRows, profile: DeviceProfile) -> list[PlanningProblem]:
     """One for each distinct way to fuse the graph's linear maps that there is memory for."""
     graph, target, chains = samples.graph, samples.target, _chains(samples.graph)
     bounds = dict(target.proven or {})
@@ -98,4 +102,4 @@ def problems(samples: Samples, profile: DeviceProfile) -> list[Problem]:
         del growths[len(chains)]
     fusions = [Fusion(growth) for growth in growths.values()]
     fusions += [Fusion(_GROWTHS[0], shares=True)] * bool(repeated_factors(graph))
-    return [Problem(samples, bounds, fusion, profile) for fusion in fusions]
+    return [PlanningProblem(samples, bounds, fusion, profile) for fusion in fusions]

@@ -5,9 +5,9 @@ from math import ceil, log2
 import numpy as np
 
 from hecompile.backends.ckks.plan import Plan
-from hecompile.backends.ckks.precision.samples import Samples
+from hecompile.backends.ckks.precision.samples import SampleRows
 from hecompile.backends.ckks.precision.stages import Margins
-from hecompile.backends.ckks.problem import Problem
+from hecompile.backends.ckks.problem import PlanningProblem
 from hecompile.backends.ckks.search import Search
 from hecompile.errors import ModelError, ResourceError
 
@@ -15,12 +15,12 @@ _LOOSENINGS = (4, 16, 64)
 _LOOSEST = 1 / 8  # of a column's spread: no tolerance allows more noise than this
 
 
-def _has_plan(problem: Problem, security: int, margins: Margins) -> bool:
+def _has_plan(problem: PlanningProblem, security: int, margins: Margins) -> bool:
     plan = Search(problem, security).cheapest(margins)
     return bool(plan and not plan.excess)
 
 
-def no_parameters(problem: Problem, samples: Samples) -> ModelError:
+def no_parameters(problem: PlanningProblem, samples: SampleRows) -> ModelError:
     security, margins = problem.target.security, Margins()
     if problem.is_proven:
         return ModelError("no CKKS parameters have room for the proven bounds of this model")

@@ -13,7 +13,7 @@ from hecompile.backends.ckks.plan import Plan
 from hecompile.backends.ckks.planner import Planner
 from hecompile.backends.ckks.precision import modulus_chain
 from hecompile.backends.ckks.precision.stages import Margins
-from hecompile.backends.ckks.problem import Problem
+from hecompile.backends.ckks.problem import PlanningProblem
 from hecompile.circuits.ckks.instructions import Parameters
 from hecompile.crypto.ring.ring import Ring
 
@@ -47,7 +47,7 @@ def _input_limbs(parameters: Parameters) -> int:
     return parameters.public_key * max(port.limbs for port in parameters.inputs.values())
 
 
-def plans_like(earlier: Parameters, problem: Problem) -> Iterator[Plan]:
+def plans_like(earlier: Parameters, problem: PlanningProblem) -> Iterator[Plan]:
     """Plans that the earlier program's keys can run. Their precision is still to be checked."""
     ring, target = earlier.ring, problem.target
     if (earlier.security, earlier.public_key) != (target.security, target.public_key):

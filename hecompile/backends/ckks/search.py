@@ -9,7 +9,7 @@ from hecompile.backends.ckks.layout.layouts import Frame, round_up
 from hecompile.backends.ckks.plan import Plan
 from hecompile.backends.ckks.planner import Planner
 from hecompile.backends.ckks.precision.stages import Margins
-from hecompile.backends.ckks.problem import Problem
+from hecompile.backends.ckks.problem import PlanningProblem
 from hecompile.common.progress import announce
 from hecompile.crypto.ring.ring import MAX_MODULUS_BITS, SPARSE_DEGREE
 
@@ -24,7 +24,7 @@ def best(plans: Iterable[Plan | None]) -> Plan | None:
 
 
 class Search:
-    def __init__(self, problem: Problem, security: int) -> None:
+    def __init__(self, problem: PlanningProblem, security: int) -> None:
         self.problem, self._planner = problem, Planner(problem)
         self._limits, self._may_bootstrap = MAX_MODULUS_BITS[security], security == 128
         self._batch_size, self._tried = problem.target.batch_size, count()

@@ -108,7 +108,7 @@ def spoiled(parameters: Parameters, slots: Slots) -> Flags:
 
     def with_neighbours(flags: Flags) -> Flags:
         chunks = flags.reshape(-1, parameters.rows)
-        return (chunks | np.roll(chunks, 1, axis=1) | np.roll(chunks, -1, axis=1)).ravel()
+        return np.ravel(chunks | np.roll(chunks, 1, axis=1) | np.roll(chunks, -1, axis=1))
 
     flags = diverged(parameters, slots)
     if parameters.bootstraps:

@@ -16,6 +16,7 @@ from hecompile.backends.ckks.search import best
 from hecompile.circuits.ckks.instructions import Circuit
 from hecompile.circuits.ckks.simulator import simulate
 from hecompile.circuits.ckks.verify import check_circuit
+from hecompile.errors import ModelError
 from hecompile.ir.factors import Dense
 from hecompile.ir.graph import Add, Graph, Input, Linear, Polynomial
 from hecompile.ir.interpreter import evaluate
@@ -139,3 +140,17 @@ def test_only_a_model_too_deep_for_a_chain_is_bootstrapped(blocks, is_bootstrapp
     lowered = lower(residual_network(blocks), target_for(samples))
     check_circuit(restore(Circuit, lowered.server))
     assert bool(lowered.figures.parameters["bootstraps"]) == is_bootstrapped
+
+
+@pytest.mark.slow
+def test_an_allowance_beyond_the_best_precision_is_reported_as_missed():
+    samples = {"x": np.random.default_rng(1).uniform(-1, 1, (64, 24))}
+    target = target_for(samples, allowances={"y": np.full(24, 4e-10)}, memory_bytes=8 * 10**9)
+    lowered = lower(residual_network(20), target)
+    assert "times its share of the tolerance" in lowered.shortfall
+
+
+def test_a_lower_security_is_advised_where_only_it_can_bootstrap():
+    samples = {"x": np.random.default_rng(1).uniform(-1, 1, (64, 24))}
+    with pytest.raises(ModelError, match=r"depth 80 .*--security 128"):
+        lower(residual_network(20), target_for(samples, security=256))

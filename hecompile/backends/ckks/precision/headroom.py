@@ -15,7 +15,7 @@ import numpy as np
 
 from hecompile.backends.ckks.layout.layouts import Layout
 from hecompile.backends.ckks.precision.bounds import magnitude
-from hecompile.backends.ckks.precision.samples import Samples
+from hecompile.backends.ckks.precision.samples import SampleRows
 from hecompile.backends.ckks.translate import Network
 from hecompile.circuits.ckks.ports import OVERFLOW, STRAY
 from hecompile.common.arrays import Bounds, Floats
@@ -86,7 +86,7 @@ class OutputRange:
 
 
 def output_ranges(
-    network: Network, samples: Samples, bounds: Mapping[str, Bounds]
+    network: Network, samples: SampleRows, bounds: Mapping[str, Bounds]
 ) -> dict[str, OutputRange]:
     """`bounds` hold for every accepted row. They set the limits if the target asks for a proof."""
     graph, target, found = samples.graph, samples.target, {}
@@ -113,7 +113,7 @@ def output_ranges(
 
 
 def fillers(
-    network: Network, samples: Samples, ranges: Mapping[str, OutputRange]
+    network: Network, samples: SampleRows, ranges: Mapping[str, OutputRange]
 ) -> dict[str, Floats]:
     """An accepted row near zero to fill chunks with, unless it would diverge.
 

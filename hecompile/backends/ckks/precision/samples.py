@@ -48,7 +48,7 @@ class SimulatedError:
     outputs: Values
 
 
-class Samples:
+class SampleRows:
     """The sample rows on which the graph does not explode, and its values on them."""
 
     def __init__(self, graph: Graph, target: Target) -> None:

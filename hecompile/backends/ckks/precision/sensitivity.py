@@ -6,7 +6,7 @@ import numpy as np
 
 from hecompile.backends.ckks.maps import Map, Weights
 from hecompile.backends.ckks.operations import Operation
-from hecompile.backends.ckks.precision.samples import Samples
+from hecompile.backends.ckks.precision.samples import SampleRows
 from hecompile.backends.ckks.translate import Network
 from hecompile.common.arrays import Floats, Values
 from hecompile.common.progress import track
@@ -77,7 +77,7 @@ def _least_gains(network: Network) -> dict[Operation, float]:
     return {o: max(least.get(o, 0), _LEAST_GAIN) for o in network.operations}
 
 
-def gains(network: Network, samples: Samples) -> dict[Operation, Gain]:
+def gains(network: Network, samples: SampleRows) -> dict[Operation, Gain]:
     elements = sum(operation.size for operation in network.operations)
     rows = samples.representative(samples.affordable(elements, 8, 128))
     values, random = evaluate(network, take(samples.rows, rows.indices)), np.random.default_rng(0)
