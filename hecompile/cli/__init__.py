@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -10,7 +9,8 @@ from typing import Annotated
 import typer
 
 from hecompile.cli import checking, compiling, inspecting, network, parties, warm
-from hecompile.cli.terminal import say, termination_signals
+from hecompile.cli.signals import unwind_on_signals
+from hecompile.cli.terminal import say
 from hecompile.errors import DivergenceError, Error, OptionError
 
 _COMMANDS: dict[str, Callable[..., None]] = {
@@ -61,9 +61,7 @@ def _overview(
 
 
 def main() -> None:
-    # Unwinding, unlike dying, removes half-written files.
-    for number in termination_signals():
-        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    unwind_on_signals()
     # Collecting the libraries' many objects, as they load and at exit, would only cost time.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status = run(sys.argv[1:])

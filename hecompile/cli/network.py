@@ -10,7 +10,8 @@ import typer
 
 import hecompile
 from hecompile.cli import options
-from hecompile.cli.terminal import say, showing_progress, termination_signals
+from hecompile.cli.signals import termination_signals
+from hecompile.cli.terminal import say, showing_progress
 from hecompile.common.text import printable
 
 Token = Annotated[

@@ -1,6 +1,5 @@
-"""The command's terminal: messages and progress on standard error, and signals from it."""
+"""Messages and progress, on standard error."""
 
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -15,12 +14,6 @@ _SECONDS_BETWEEN_LINES = 5
 def say(message: str) -> None:
     """Print a message on standard error, with any control characters spelled out."""
     print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr, flush=True)
-
-
-def termination_signals() -> list[signal.Signals]:
-    """SIGTERM and, unless `nohup` has had it ignored, the SIGHUP of a terminal that closes."""
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
 
 
 def size_text(size: int) -> str:

@@ -17,7 +17,7 @@ from rich.text import Text
 import hecompile
 from hecompile import cli
 from hecompile.cli.options import parse_size
-from hecompile.cli.terminal import termination_signals
+from hecompile.cli.signals import termination_signals
 from tests.support import deployed
 from tests.support.deployed import COMMAND, assert_right, rows
 
@@ -248,6 +248,18 @@ def test_a_signal_leaves_no_part_file(run, tmp_path, number):
         command.send_signal(number)
     assert command.returncode == 128 + number
     assert sorted(tmp_path.iterdir()) == before
+
+
+def test_a_signal_that_arrives_in_a_callback_is_not_lost():
+    script = """
+import ctypes, signal, time
+from hecompile.cli.signals import unwind_on_signals
+unwind_on_signals()
+ctypes.CFUNCTYPE(None)(lambda: signal.raise_signal(signal.SIGTERM))()
+time.sleep(20)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGTERM, b"")
 
 
 def test_nohup_is_respected():
