@@ -20,7 +20,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = [extra for extra in PROJECT["optional-dependencies"] if extra != "dev"]
 OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
 NEWEST_PYTHON, NEWEST_WITH_CONCRETE = "3.13", "3.12"
-OPERATOR_TESTS = [f"tests/frontend/test_{name}.py" for name in ("operators", "structure")]
+OPERATOR_TESTS = ["tests/frontend/test_operators.py", "tests/frontend/trees/test_operators.py"]
 """These compare with onnxruntime, so they show whether its lowest version will do."""
 
 

@@ -1,8 +1,13 @@
-"""Use an installed hecompile, and the extras named as arguments, in the current folder."""
+"""Use an installed hecompile, and the extras named as arguments, in the current folder.
+
+Each extra needs a function of its name here.
+"""
 
 import subprocess
 import sys
 from importlib.util import find_spec
+from queue import SimpleQueue
+from threading import Thread
 from types import SimpleNamespace
 
 import numpy as np
@@ -63,6 +68,26 @@ def cluster():
         server = program.server(client.evaluation_key, cluster=dask.scheduler_address)
         require_squares(client.decrypt(server.run(client.encrypt(ROWS))))
         server.close()
+
+
+def parties():
+    """Oblivious transfers, which need libsodium, over a WebSocket."""
+    from websockets.sync.client import connect
+    from websockets.sync.server import serve as listen
+
+    from hecompile.crypto.twoparty.base_ot import transfer_keys
+
+    def transfer(link):
+        channel = SimpleNamespace(send=link.send, receive=lambda size: link.recv())
+        channel.exchange = lambda message: link.send(message) or link.recv()
+        return transfer_keys(channel, [0, 1])
+
+    theirs = SimpleQueue()
+    with listen(lambda link: theirs.put(transfer(link)), "127.0.0.1", 0) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        with connect(f"ws://127.0.0.1:{server.socket.getsockname()[1]}", proxy=None) as link:
+            (_, chosen, _), (pairs, _, _) = transfer(link), theirs.get(timeout=60)
+    assert chosen == [pairs[0][0], pairs[1][1]]
 
 
 def cuda():
