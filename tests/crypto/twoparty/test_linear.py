@@ -86,7 +86,7 @@ def test_a_reply_is_not_the_request_times_the_weights(monkeypatch):
 
     assert stats.kstest(distance(), "uniform").pvalue > 1e-9
     ternary = linear.sampling.ternary
-    monkeypatch.setattr(linear.SecretKey, "draw", lambda degree: ternary(degree).astype(np.int8))
+    monkeypatch.setattr(linear.SecretKey, "draw", lambda _, n: ternary(n).astype(np.int8))
     monkeypatch.setattr(linear.sampling, "ternary", np.zeros)
     assert np.abs(distance() - 0.5).max() < 1e-9, "without the blinding, the division would work"
 
