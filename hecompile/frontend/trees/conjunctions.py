@@ -36,12 +36,12 @@ def zero_test(nodes: Nodes, failures: AffineForm[str], most: int) -> AffineForm[
         return failures * -1 + 1
     n = 2 if most == 2 else -(-most // 4) * 4
     unit = 1 / (2 * n) if n <= _FEW else _NEARLY_ONE / (n + 1)
-    values = (n + 1 - 2 * np.arange(most + 1.0)) * unit  # of each node, for m = 0, ..., most
+    values: Floats = (n + 1 - 2 * np.arange(most + 1.0)) * unit  # of each node, for each m
     u = nodes.linear((failures * -2 + (n + 1.0)) * unit, _span(values))
     roots, values = (np.arange(1, n, 2) * unit) ** 2, values**2
     square = nodes.product(u, u, _span(values))
     if n == 2:
-        return (nodes.whole(square) - roots[0]) * (1 / (values[0] - roots[0]))
+        return (nodes.whole(square) - float(roots[0])) * float(1 / (values[0] - roots[0]))
 
     # Outer and inner roots go together, so that no factor is much larger than the others.
     factors = []
@@ -53,7 +53,7 @@ def zero_test(nodes: Nodes, failures: AffineForm[str], most: int) -> AffineForm[
         (left, ours), (right, theirs), *factors = factors
         factors.append((nodes.product(left, right, _span(ours * theirs)), ours * theirs))
     name, values = factors[0]
-    return nodes.whole(name) * (1 / values[0])
+    return nodes.whole(name) * float(1 / values[0])
 
 
 def _span(values: Floats) -> tuple[float, float]:

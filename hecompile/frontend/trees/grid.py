@@ -129,8 +129,8 @@ class _Digits:
 
     def _same(self, places: range) -> str:
         if len(places) > 1:
-            halves = places[: len(places) // 2], places[len(places) // 2 :]
-            return self.nodes.product(*map(self._same, halves), of_bits=True)
+            high, low = places[: len(places) // 2], places[len(places) // 2 :]
+            return self.nodes.product(self._same(high), self._same(low), of_bits=True)
         following = np.minimum(self.limits[:, places[0]] + 1, self.base)
         return self.nodes.linear(self.flags(self.lanes, places[0], following) - self.below(places))
 

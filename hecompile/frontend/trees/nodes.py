@@ -45,7 +45,7 @@ class Nodes:
         return step.name
 
     def linear(self, form: AffineForm[str], known: Range = None) -> str:
-        parts = []
+        parts: list[str] = []
         for source, matrix in form.matrices.items():
             matrix = sparse.csr_array(matrix, copy=True)
             matrix.eliminate_zeros()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from hecompile.common.arrays import Indices
+from hecompile.common.arrays import Floats, Indices
 from hecompile.frontend.trees.conditions import Comparisons, none_fails
 from hecompile.frontend.trees.thresholds import BELOW, NO_THRESHOLDS, Thresholds, Tracer
 from hecompile.ir.affine import AffineForm
@@ -46,7 +46,8 @@ class RuleSet:
     @property
     def failures(self) -> AffineForm[str]:
         """How many of each rule's conditions fail."""
-        return self.conditions.mapped(-self.members) + self.members.sum(axis=1)
+        lengths: Floats = self.members.sum(axis=1)
+        return self.conditions.mapped(-self.members) + lengths
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,4 +191,4 @@ def _side_by_side(form: AffineForm[str], sizes: Mapping[str, int]) -> Matrix:
 
 
 def _used_columns(matrix: Matrix) -> Indices:
-    return np.unique(matrix.nonzero()[1]).astype(np.int64)
+    return np.asarray(np.unique(matrix.nonzero()[1]), np.int64)

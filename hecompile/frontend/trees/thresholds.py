@@ -50,8 +50,11 @@ class Thresholds:
 
     @classmethod
     def joined(cls, parts: list["Thresholds"]) -> "Thresholds":
-        fields = ([p.columns for p in parts], [p.edges for p in parts])
-        return cls(*map(np.concatenate, (*fields, [p.if_missing for p in parts])))
+        return cls(
+            np.concatenate([part.columns for part in parts]),
+            np.concatenate([part.edges for part in parts]),
+            np.concatenate([part.if_missing for part in parts]),
+        )
 
     def distinct(self) -> tuple["Thresholds", Indices]:
         """Without repeats, and where each of these is among them."""
@@ -218,7 +221,8 @@ class Tracer:
 def _dense_probes(dtype: str) -> Ranks:
     """Several values for each power of two, and the small integers with their neighbours."""
     largest = float(np.finfo(np.float32).max)
-    spread = np.linspace(*ranks_of(np.array([-largest, largest]), "float32"), _PROBES)
+    low, high = ranks_of(np.array([-largest, largest]), "float32").tolist()
+    spread = np.linspace(low, high, _PROBES)
     whole = ranks_of(np.arange(-_PROBED_INTEGERS, _PROBED_INTEGERS + 1.0), dtype)
     others = ranks_of(values_of(spread.astype(np.uint64), "float32"), dtype)
     return np.concatenate([others, whole - np.uint64(1), whole, whole + np.uint64(1)])
