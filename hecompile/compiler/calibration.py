@@ -6,12 +6,12 @@ from os import PathLike
 
 import numpy as np
 
-from hecompile.common.arrays import Arrays
+from hecompile.common.arrays import Arrays, Bounds
 from hecompile.errors import InputError
 from hecompile.frontend import Imported
 from hecompile.runtime.interface.columns import with_names
 from hecompile.runtime.interface.frames import Frame
-from hecompile.runtime.interface.rows import Range, Rows, arrange, check, count
+from hecompile.runtime.interface.rows import Rows, arrange, check, count
 from hecompile.runtime.interface.steps import Interface, ModelInput
 from hecompile.runtime.io import readers
 
@@ -69,11 +69,11 @@ def read_calibration(calibration: Calibration, imported: Imported) -> Arrays:
             "give it a few hundred, or pass --input-range instead"
         )
     most = np.array([np.finfo(np.float32).max], np.float64)
-    check_calibration(rows, imported, {spec.name: Range(-most, most) for spec in inputs})
+    check_calibration(rows, imported, {spec.name: (-most, most) for spec in inputs})
     return rows
 
 
-def check_calibration(rows: Arrays, imported: Imported, ranges: Mapping[str, Range]) -> None:
+def check_calibration(rows: Arrays, imported: Imported, ranges: Mapping[str, Bounds]) -> None:
     try:
         check(rows, imported.interface.inputs, ranges, imported.interface.head)
     except InputError as error:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from hecompile.analysis.channels import WIDE_INPUT
-from hecompile.common.arrays import Arrays, Floats
+from hecompile.common.arrays import Arrays, Bounds, Floats
 from hecompile.compiler.text_ranges import text_range
 from hecompile.runtime.interface.grid import GridStep
 from hecompile.runtime.interface.head import Missing, OneHot
-from hecompile.runtime.interface.rows import Range, slabs
+from hecompile.runtime.interface.rows import slabs
 from hecompile.runtime.interface.steps import Interface, ModelInput
 
 DEFAULT_RANGE = (-1.0, 1.0)
@@ -23,7 +23,7 @@ def accepted_range(
     spec: ModelInput,
     asked: tuple[float, float] | None,
     calibration: Arrays | None,
-) -> Range:
+) -> Bounds:
     if spec.is_text:
         return text_range(interface, spec, calibration)
     low: Floats | float
@@ -44,7 +44,7 @@ def accepted_range(
     if np.dtype(spec.dtype).kind in "iu":
         limits = np.iinfo(spec.dtype)
         low, high = np.maximum(low, float(limits.min)), np.minimum(high, float(limits.max))
-    return Range(np.array(low, np.float64, ndmin=1), np.array(high, np.float64, ndmin=1))
+    return np.array(low, np.float64, ndmin=1), np.array(high, np.float64, ndmin=1)
 
 
 def is_only_compared(interface: Interface, spec: ModelInput) -> bool:

@@ -6,13 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from hecompile.common.arrays import Floats
+from hecompile.common.arrays import Bounds, Floats
 from hecompile.compiler.input_ranges import DEFAULT_RANGE, is_only_compared
 from hecompile.compiler.text_ranges import LEAST_COUNT_LIMIT
 from hecompile.runtime.interface.documents import TokenCounts, Tokenize
 from hecompile.runtime.interface.grid import Compare
 from hecompile.runtime.interface.head import Category, OneHot
-from hecompile.runtime.interface.rows import Range
 from hecompile.runtime.interface.steps import Interface, ModelInput
 
 _GRID_OVERHANG = 0.1
@@ -21,12 +20,12 @@ _LONGEST_DOCUMENT = 200
 
 
 def made_up_rows(
-    interface: Interface, spec: ModelInput, accepted: Range, count: int, rng: np.random.Generator
+    interface: Interface, spec: ModelInput, accepted: Bounds, count: int, rng: np.random.Generator
 ) -> NDArray[Any]:
     """Rows of many kinds, since real ones may be of any: `[count, *spec.shape]`."""
     if spec.is_text:
         return _texts(interface, spec, count, rng).reshape(count, *spec.shape)
-    low, high = (np.broadcast_to(bound, spec.size) for bound in (accepted.low, accepted.high))
+    low, high = (np.broadcast_to(bound, spec.size) for bound in accepted)
     if spec.tokens or spec.dtype == "bool":
         rows = np.floor(rng.uniform(low, high + 1, (count, spec.size)))
     elif is_only_compared(interface, spec):

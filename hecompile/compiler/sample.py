@@ -19,7 +19,7 @@ from hecompile.errors import ResourceError
 from hecompile.frontend import Imported
 from hecompile.ir.graph import Graph
 from hecompile.ir.rewrite import elements, take
-from hecompile.runtime.interface.rows import Range, count
+from hecompile.runtime.interface.rows import count
 from hecompile.runtime.interface.tail import Apply, Blockwise
 
 _ELEMENTS, _INPUT_ELEMENTS = 1 << 29, 1 << 25
@@ -37,7 +37,7 @@ class Sample:
     rows: Arrays
     """Rows of the model's inputs: the held-out ones and then the others, each shuffled."""
     calibrated: bool
-    ranges: Mapping[str, Range]
+    ranges: Mapping[str, Bounds]
     """What the client will let through."""
     weights: Floats | None = None
     """How many of the user's rows each one stands for. Rare kinds are drawn more often."""
@@ -64,8 +64,8 @@ class Sample:
         """The accepted range of each of the graph's inputs."""
         ranges = {}
         for spec in imported.interface.inputs:
-            accepted, zeros = self.ranges[spec.name], np.zeros(spec.size)
-            ranges[spec.name] = (accepted.low + zeros, accepted.high + zeros)
+            (low, high), zeros = self.ranges[spec.name], np.zeros(spec.size)
+            ranges[spec.name] = (low + zeros, high + zeros)
         return imported.interface.bounds(ranges)
 
 
@@ -106,7 +106,7 @@ def draw_sample(imported: Imported, calibration: Calibration | None, options: Op
 
 
 def made_up_sample(
-    imported: Imported, ranges: Mapping[str, Range], memory_bytes: int | None = None
+    imported: Imported, ranges: Mapping[str, Bounds], memory_bytes: int | None = None
 ) -> Sample:
     interface, rng = imported.interface, np.random.default_rng(0)
     wanted = min(_affordable_rows(imported.graph, memory_bytes), _MADE_UP_ROWS)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from hecompile.common import disk
-from hecompile.common.arrays import Arrays, Floats, Values
+from hecompile.common.arrays import Arrays, Bounds, Floats, Values
 from hecompile.common.disk import PathLike
 from hecompile.common.progress import track
 from hecompile.errors import FileError, OptionError
@@ -20,7 +20,7 @@ from hecompile.runtime.formats.records import Stored
 from hecompile.runtime.formats.stored_file import StoredFile, destination
 from hecompile.runtime.interface.decoding import Decoding
 from hecompile.runtime.interface.results import Causes, Outputs, Results, gathered
-from hecompile.runtime.interface.rows import Range, Rows, Screened, count
+from hecompile.runtime.interface.rows import Rows, Screened, count
 from hecompile.runtime.interface.steps import Interface
 from hecompile.runtime.isolation import bystanders, isolate
 from hecompile.runtime.report import Check, Report
@@ -41,7 +41,7 @@ class Program:
     def build(
         cls,
         interface: Interface,
-        ranges: Mapping[str, Range],
+        ranges: Mapping[str, Bounds],
         backend: str,
         client: Stored,
         server: Stored,
@@ -70,10 +70,6 @@ class Program:
             page.flush()
             server, client = self.server_program, self.server_program.client_program
             StoredFile.save_together({place / SERVER_FILE: server, place / CLIENT_FILE: client})
-
-    @property
-    def half(self) -> ServerProgram:
-        return self.server_program
 
     @property
     def report(self) -> Report:

@@ -20,7 +20,7 @@ def plain_input(shape, dtype="float32", tokens=None):
 def accepts(calibration, rows):
     accepted = accepted_range(*plain_input(calibration.shape[1:]), None, {"x": calibration})
     flat = rows.reshape(len(rows), -1)
-    return ((flat >= accepted.low) & (flat <= accepted.high)).all(axis=1)
+    return ((flat >= accepted[0]) & (flat <= accepted[1])).all(axis=1)
 
 
 def test_any_pixel_may_light_up_but_unscaled_images_are_refused():
@@ -73,6 +73,6 @@ def test_a_range_does_not_follow_the_largest_record_or_the_number_of_rows(seed):
         rows = balances[change:].copy()
         rows[rows.argmax()] = balances.max() * (1 + change / 1000)
         accepted = accepted_range(*plain_input((1,)), None, {"x": rows})
-        ranges.add((accepted.low[0], accepted.high[0]))
+        ranges.add((accepted[0][0], accepted[1][0]))
 
     assert len(ranges) <= 3

@@ -9,7 +9,6 @@ import onnxruntime
 
 import hecompile
 from hecompile.runtime.formats.program_files import ServerProgram
-from hecompile.runtime.interface.rows import Range
 from tests.support.frontend import model
 
 COMMAND = [sys.executable, "-m", "hecompile"]
@@ -82,5 +81,5 @@ def rebuilt(source, **changes):
 
 def unguarded(source):
     """The same circuit with no range check, so that rows can diverge under real encryption."""
-    anything = Range(np.array([-np.inf]), np.array([np.inf]))
+    anything = (np.array([-np.inf]), np.array([np.inf]))
     return rebuilt(source, ranges=dict.fromkeys(source.server_program.contract.ranges, anything))

@@ -8,7 +8,23 @@ from skl2onnx import to_onnx
 
 HOMES = ["rent", "owner", "parents", "Zürich flat", "none"]
 JOBS = ["fixed", "freelance", "007"]
-WORDS = "good bad dull film plot very not the a Great AWFUL café ΟΔΟΣ it's 42".split()
+WORDS = [
+    "good",
+    "bad",
+    "dull",
+    "film",
+    "plot",
+    "very",
+    "not",
+    "the",
+    "a",
+    "Great",
+    "AWFUL",
+    "café",
+    "ΟΔΟΣ",
+    "it's",
+    "42",
+]
 
 
 def applicants(count, seed=0):

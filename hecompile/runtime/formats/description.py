@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from hecompile.common import disk
+from hecompile.common.arrays import Bounds
 from hecompile.common.disk import PathLike
 from hecompile.errors import FileError
 from hecompile.runtime.formats import container
@@ -18,7 +19,6 @@ from hecompile.runtime.formats.key_and_ciphertext_files import (
 )
 from hecompile.runtime.formats.program_files import ClientProgram, ProgramFile, ServerProgram
 from hecompile.runtime.formats.stored_file import StoredFile, read_header
-from hecompile.runtime.interface.rows import Range
 from hecompile.runtime.interface.steps import ModelInput
 from hecompile.runtime.program import server_path
 
@@ -81,10 +81,10 @@ def _program_facts(program: ProgramFile) -> dict[str, Any]:
     }
 
 
-def _input_facts(spec: ModelInput, accepted: Range) -> dict[str, Any]:
+def _input_facts(spec: ModelInput, accepted: Bounds) -> dict[str, Any]:
     facts: dict[str, Any] = {"name": spec.name, "shape": list(spec.shape), "dtype": "text"}
     if not spec.is_text:
-        bounds = [_finite(accepted.low.min()), _finite(accepted.high.max())]
+        bounds = [_finite(accepted[0].min()), _finite(accepted[1].max())]
         facts |= {"dtype": spec.dtype, "range": bounds}
     if any(categories := [len(vocabulary.words) for vocabulary in spec.vocabularies]):
         facts["categories"] = categories

@@ -8,9 +8,7 @@ from typing import Self
 from hecompile.common.arrays import Arrays
 from hecompile.errors import FileError, InputError
 from hecompile.runtime.formats.program_files import ProgramFile
-from hecompile.runtime.formats.stored_file import EVALUATION_KIND, SECRET_KIND, StoredFile
-from hecompile.runtime.formats.stored_file import Header as Header
-from hecompile.runtime.formats.stored_file import destination as destination
+from hecompile.runtime.formats.stored_file import EVALUATION_KIND, SECRET_KIND, Header, StoredFile
 
 
 class KeyedFile(StoredFile):

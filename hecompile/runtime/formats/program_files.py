@@ -10,12 +10,12 @@ from typing import Self
 
 import numpy as np
 
-from hecompile.common.arrays import Arrays, Values
+from hecompile.common.arrays import Arrays, Bounds, Values
 from hecompile.errors import FileError
 from hecompile.runtime.formats.records import Stored, restore, store
 from hecompile.runtime.formats.stored_file import Header, StoredFile, read_only
 from hecompile.runtime.interface.decoding import Decoding
-from hecompile.runtime.interface.rows import Range, Rows, Screened, arrange, screen
+from hecompile.runtime.interface.rows import Rows, Screened, arrange, screen
 from hecompile.runtime.interface.steps import Interface
 from hecompile.runtime.report import Report
 from hecompile.runtime.schemes.protocol import ClientScheme, ServerScheme, scheme
@@ -30,13 +30,13 @@ class Contract:
 
     backend: str
     interface: Interface
-    ranges: Mapping[str, Range]
+    ranges: Mapping[str, Bounds]
+    """What the client lets through: bounds for each element of a flat row, or one pair for all."""
     decoding: Decoding = field(default_factory=Decoding)
 
     def __post_init__(self) -> None:
         for spec in self.interface.inputs:
-            accepted = self.ranges[spec.name]
-            for bound in (accepted.low, accepted.high):
+            for bound in self.ranges[spec.name]:
                 np.broadcast_to(bound, spec.size)
 
     def decode(self, decrypted: Values) -> Values:
@@ -135,10 +135,6 @@ class ServerProgram(ProgramFile):
         header = replace(self.header, kind=ClientProgram.kind)
         return ClientProgram(header, list(islice(self.blocks, _CIRCUIT)))
 
-    @property
-    def client_half(self) -> ClientProgram:
-        return self.client_program
-
     @cached_property
     def server_scheme(self) -> ServerScheme:
         return scheme(self.contract.backend).load_server(self._record(_CIRCUIT))
@@ -147,6 +143,3 @@ class ServerProgram(ProgramFile):
     def report(self) -> Report:
         # A file cannot store its own size.
         return replace(restore(Report, self._record(_REPORT)), server_bytes=self.nbytes)
-
-
-ClientHalf, ServerHalf = ClientProgram, ServerProgram

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hecompile.common import disk
-from hecompile.common.arrays import Arrays, Floats
+from hecompile.common.arrays import Arrays, Bounds
 from hecompile.errors import InputError
 from hecompile.runtime.interface.conversion import Arranged, as_array, placeholder, typed
 from hecompile.runtime.interface.frames import Frame
@@ -23,14 +23,6 @@ Rows = ArrayLike | Mapping[str, ArrayLike]
 
 _SLAB_ELEMENTS = 1 << 20
 _MOST_RUNS_NAMED = 100
-
-
-@dataclass(frozen=True, eq=False)
-class Range:
-    """What the client lets through: a bound for each element of a flat row, or one for all."""
-
-    low: Floats
-    high: Floats
 
 
 def arrange(rows: Rows, inputs: Sequence[ModelInput], partial: bool = False) -> Arranged:
@@ -142,7 +134,7 @@ class Screened:
             yield slab
 
 
-def screen(rows: Arrays, interface: Interface, ranges: Mapping[str, Range]) -> Screened:
+def screen(rows: Arrays, interface: Interface, ranges: Mapping[str, Bounds]) -> Screened:
     """Find the rows that the program could answer wrongly. Refuse them all if most are such."""
     screened = _screened(rows, interface.inputs, interface.head, ranges)
     if 2 * screened.bad.sum() > len(screened.bad):
@@ -153,7 +145,7 @@ def screen(rows: Arrays, interface: Interface, ranges: Mapping[str, Range]) -> S
 def check(
     rows: Arrays,
     inputs: Sequence[ModelInput],
-    ranges: Mapping[str, Range],
+    ranges: Mapping[str, Bounds],
     head: Sequence[HeadStep] = (),
 ) -> None:
     """Refuse, in one message, every row that `screen` would set aside."""
@@ -165,7 +157,7 @@ def _screened(
     rows: Arrays,
     inputs: Sequence[ModelInput],
     head: Sequence[HeadStep],
-    ranges: Mapping[str, Range],
+    ranges: Mapping[str, Bounds],
 ) -> Screened:
     given = [spec for spec in inputs if spec.name in rows]
     steps = defaultdict(list)
@@ -174,9 +166,7 @@ def _screened(
     broken = {
         spec.name: {
             rule: np.zeros(count(rows), bool)
-            for rule in rules_for(
-                spec, steps[spec.name], (ranges[spec.name].low, ranges[spec.name].high)
-            )
+            for rule in rules_for(spec, steps[spec.name], ranges[spec.name])
         }
         for spec in given
     }

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from hecompile.common.disk import PathLike
 from hecompile.errors import OptionError
-from hecompile.runtime.formats.key_and_ciphertext_files import destination
+from hecompile.runtime.formats.stored_file import destination
 from hecompile.runtime.interface.results import Results
 from hecompile.runtime.interface.rows import count, slabs
 from hecompile.runtime.interface.steps import Interface, ModelOutput

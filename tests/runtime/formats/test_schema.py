@@ -8,8 +8,8 @@ import pytest
 
 from hecompile.errors import FileError
 from hecompile.runtime.formats import migrations, schema
-from hecompile.runtime.formats.key_and_ciphertext_files import Header
 from hecompile.runtime.formats.records import Stored, restore, store
+from hecompile.runtime.formats.stored_file import Header
 
 
 def modules(package):

@@ -4,13 +4,13 @@ import pytest
 from hecompile import InputError
 from hecompile.runtime.interface.documents import TokenCounts, Tokenize
 from hecompile.runtime.interface.head import Category, Copy, OneHot
-from hecompile.runtime.interface.rows import Range, arrange, check, name_rows, screen, slabs
+from hecompile.runtime.interface.rows import arrange, check, name_rows, screen, slabs
 from hecompile.runtime.interface.steps import Interface, ModelInput
 from hecompile.runtime.interface.vocabulary import Vocabulary
 
 IMAGE = [ModelInput("x", (3, 2, 4), "float32")]
 PAIR = [ModelInput("a", (2,), "float32"), ModelInput("b", (), "int64")]
-UNIT = Range(np.zeros(1), np.ones(1))
+UNIT = (np.zeros(1), np.ones(1))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ MIXED = Interface(
     (),
     (),
 )
-RANGES = dict.fromkeys(("x", "id", "kind", "note", "label"), Range(np.zeros(1), np.full(1, 9.0)))
+RANGES = dict.fromkeys(("x", "id", "kind", "note", "label"), (np.zeros(1), np.full(1, 9.0)))
 
 
 def mixed_rows(count):

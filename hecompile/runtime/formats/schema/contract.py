@@ -2,7 +2,7 @@
 
 from hecompile.runtime.formats import program_files
 from hecompile.runtime.formats.schema import Array, Record, stores
-from hecompile.runtime.formats.schema.interface import Interface, Range
+from hecompile.runtime.formats.schema.interface import Interface
 from hecompile.runtime.interface import decoding
 
 
@@ -24,5 +24,5 @@ class Decoding(Record):
 class Contract(Record):
     backend: str
     interface: Interface
-    ranges: dict[str, Range]
+    ranges: dict[str, tuple[Array, Array]]
     decoding: Decoding

@@ -7,7 +7,7 @@ from msgspec import Meta
 from hecompile.runtime.formats.schema import Array, Record, stores
 from hecompile.runtime.formats.schema.grid import GridStep
 from hecompile.runtime.formats.schema.tail import TailStep
-from hecompile.runtime.interface import directions, documents, head, rows, steps, vocabulary
+from hecompile.runtime.interface import directions, documents, head, steps, vocabulary
 
 
 @stores(vocabulary.Vocabulary)
@@ -116,9 +116,3 @@ class Interface(Record):
     tail: tuple[TailStep, ...]
     outputs: tuple[ModelOutput, ...]
     texts: tuple[str, ...]
-
-
-@stores(rows.Range)
-class Range(Record):
-    low: Array
-    high: Array
