@@ -22,28 +22,27 @@ from hecompile.runtime.schemes import ckks as scheme
 ENCRYPTED_ROWS = {"ace_resnet20_cifar10": 5, "gapsdk_gru": 1, "marabou_tf_self_attention": 2}
 
 
+def one_bootstrap(slots):
+    circuit = bootstrap_only(SPARSE_DEGREE, slots, 12, MAX_MODULUS_BITS[128][SPARSE_DEGREE])
+    client = scheme.Client(circuit.parameters)
+    holder = client.key_holder(client.make_secret())
+    x = np.random.default_rng(0).uniform(-1, 1, (1, slots))
+    evaluator = scheme.Server(circuit).evaluator(dict(holder.evaluation_key()), "cpu", 1)
+    response, seconds = median_of(5, evaluator.run, {"x": holder.encrypt("x", x)})
+    error = np.abs(holder.decrypt(response, 1)["y"] - x)
+    return {
+        "slots": slots,
+        "levels left": 12,
+        "modulus bits": circuit.parameters.ring.modulus_bits,
+        "seconds, 1 thread": seconds,
+        "bits, worst slot": -log2(error.max()),
+        "bits, mean": -log2(error.mean()),
+        "failure probability": f"2^{log2(failure_probability(slots)):.0f}",
+    }
+
+
 def bootstrap(_):
-    table = []
-    for slots in (SPARSE_DEGREE // 2, 256):
-        circuit = bootstrap_only(SPARSE_DEGREE, slots, 12, MAX_MODULUS_BITS[128][SPARSE_DEGREE])
-        client = scheme.Client(circuit.parameters)
-        holder = client.key_holder(client.make_secret())
-        x = np.random.default_rng(0).uniform(-1, 1, (1, slots))
-        evaluator = scheme.Server(circuit).evaluator(dict(holder.evaluation_key()), "cpu", 1)
-        response, seconds = median_of(5, evaluator.run, {"x": holder.encrypt("x", x)})
-        error = np.abs(holder.decrypt(response, 1)["y"] - x)
-        table.append(
-            {
-                "slots": slots,
-                "levels left": 12,
-                "modulus bits": circuit.parameters.ring.modulus_bits,
-                "seconds, 1 thread": seconds,
-                "bits, worst slot": -log2(error.max()),
-                "bits, mean": -log2(error.mean()),
-                "failure probability": f"2^{log2(failure_probability(slots)):.0f}",
-            }
-        )
-    publish("bootstrap", table)
+    publish("bootstrap", [one_bootstrap(slots) for slots in (SPARSE_DEGREE // 2, 256)])
 
 
 def third_party(name):

@@ -51,7 +51,7 @@ class BitMultiplier:
             merged = self._merged(*bits) if len(bits) == 2 else None
             return self._sign(merged or _Margin(missing, len(bits)))
         # With at most one factor that is not 1, the product is that factor.
-        linear = (missing + 1) * (varying <= 1).astype(np.float64)
+        linear: WireForm = (missing + 1) * (varying <= 1).astype(np.float64)
         if not len(rows):
             return linear
         return linear + self._sign(_Margin(missing[rows], len(bits))).scattered(rows, missing.size)
