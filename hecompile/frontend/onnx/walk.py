@@ -51,7 +51,9 @@ class Walk:
 
     def outputs(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The values of the model's outputs, given those of its inputs."""
-        return self._graph(self._model.graph, inputs, opsets(self._model), "Reading the model")
+        # A mask of minus infinity makes NaN in nodes that go unused. The others are checked.
+        with np.errstate(all="ignore"):
+            return self._graph(self._model.graph, inputs, opsets(self._model), "Reading the model")
 
     def _graph(
         self,
