@@ -146,6 +146,7 @@ def _assemble(
         if name in served or name in cleared
     )
     inputs = tuple(_described(spec, head, circuit.binary_inputs) for spec in batching.inputs)
+    inputs = tuple(replace(s, missing=s.missing or _has_gaps(steps.get(s.name))) for s in inputs)
     interface = Interface(inputs, head, tuple(tail), tuple(outputs), tuple(circuit.tail.texts))
     axes = {spec.name: axis for spec, axis in outputs.items()}
     one_by_one = "DynamicQuantizeLinear" in walk.operators.values()
@@ -173,9 +174,11 @@ def _labelled(node: Node, built: Mapping[str, Node]) -> Node:
 
 def _described(spec: ModelInput, head: Sequence[HeadStep], masks: Container[str]) -> ModelInput:
     spec = described(spec, head)
-    if any(isinstance(s, Copy) and s.source == spec.name and s.optional for s in head):
-        return replace(spec, missing=True)
     return replace(spec, tokens=(0, 1)) if spec.name in masks else spec
+
+
+def _has_gaps(step: HeadStep | None) -> bool:
+    return isinstance(step, Copy) and bool(step.optional)
 
 
 def _check(model: onnx.ModelProto, graph: Graph, layers: Mapping[str, str]) -> None:

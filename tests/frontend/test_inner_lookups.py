@@ -83,6 +83,16 @@ def test_a_curve_of_each_column_is_one_function(transformer):
     assert len(functions(imported)) == 1
 
 
+@pytest.mark.slow
+def test_a_power_transform_of_long_tails_with_gaps_compiles():
+    amounts = np.rint(np.exp(5 + 3 * WITH_GAPS))
+    pipeline = make_pipeline(SimpleImputer(), PowerTransformer(), Ridge())
+    source = exported(pipeline, amounts).model
+    expected = checked(source, amounts, 1e-4).reference({"X": amounts[700:]})["variable"]
+    found = hecompile.compile(source, amounts[:700], backend="ckks").simulate(amounts[700:])
+    assert np.sqrt(np.mean((found - expected) ** 2)) < 0.01 * expected.std()
+
+
 def test_isotonic_calibration_is_a_staircase_on_the_server():
     noisy = (QUANTITY + np.random.default_rng(1).normal(size=len(QUANTITY)) > 0).astype(np.int64)
     calibrated = CalibratedClassifierCV(LogisticRegression(), method="isotonic", cv=2)

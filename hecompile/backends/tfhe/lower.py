@@ -24,6 +24,7 @@ from hecompile.runtime.formats.records import restore, store
 from hecompile.runtime.interface.directions import Direction
 from hecompile.runtime.interface.documents import TokenCounts
 from hecompile.runtime.interface.head import Copy
+from hecompile.runtime.interface.logarithms import Logarithm
 from hecompile.runtime.interface.steps import Interface
 from hecompile.runtime.schemes.tfhe import ClientRecord, ServerRecord
 
@@ -70,7 +71,7 @@ def _sends_whole_numbers(interface: Interface) -> bool:
     return all(
         step.source in integers
         if isinstance(step, Copy)
-        else not isinstance(step, Direction | TokenCounts)
+        else not isinstance(step, Direction | Logarithm | TokenCounts)
         for step in interface.head
     )
 

@@ -7,6 +7,7 @@ rewrite that only makes the graph cheaper, whatever model it came from, belongs 
 
 from collections.abc import Mapping
 
+from hecompile.frontend.simplify.long_tails import on_logarithms
 from hecompile.frontend.simplify.missing_values import resolve_missing_values
 from hecompile.frontend.simplify.piecewise import join_piecewise
 from hecompile.frontend.simplify.staircases import compare_on_inputs
@@ -34,4 +35,4 @@ def simplified(
     }
     graph = join_piecewise(graph, columns)
     graph, steps = resolve_missing_values(graph, head, floats)
-    return compare_on_inputs(graph, columns), steps
+    return on_logarithms(compare_on_inputs(graph, columns), steps)

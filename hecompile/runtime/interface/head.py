@@ -13,6 +13,7 @@ from hecompile.runtime.interface.directions import Direction
 from hecompile.runtime.interface.documents import TokenCounts
 from hecompile.runtime.interface.flags import flag_bounds, flat_flags
 from hecompile.runtime.interface.grid import GridStep
+from hecompile.runtime.interface.logarithms import Logarithm
 from hecompile.runtime.interface.vocabulary import Vocabulary
 
 
@@ -138,4 +139,4 @@ class Missing:
 Exclusive = OneHot | Category
 """Steps whose flags are laid out `[len(columns), width]`, with at most one set for a column."""
 
-HeadStep = Copy | Exclusive | Missing | Direction | TokenCounts | GridStep
+HeadStep = Copy | Exclusive | Missing | Direction | Logarithm | TokenCounts | GridStep

@@ -7,7 +7,7 @@ from msgspec import Meta
 from hecompile.runtime.formats.schema import Array, Record, stores
 from hecompile.runtime.formats.schema.grid import GridStep
 from hecompile.runtime.formats.schema.tail import TailStep
-from hecompile.runtime.interface import directions, documents, head, steps, vocabulary
+from hecompile.runtime.interface import directions, documents, head, logarithms, steps, vocabulary
 
 
 @stores(vocabulary.Vocabulary)
@@ -100,6 +100,14 @@ class Direction(Record):
     order: Literal[1, 2]
 
 
+@stores(logarithms.Logarithm)
+class Logarithm(Record):
+    name: str
+    source: str
+    columns: Array
+    optional: bool
+
+
 @stores(steps.ModelOutput)
 class ModelOutput(Record):
     name: str
@@ -112,7 +120,9 @@ class ModelOutput(Record):
 @stores(steps.Interface)
 class Interface(Record):
     inputs: tuple[ModelInput, ...]
-    head: tuple[Copy | OneHot | Category | Missing | Direction | TokenCounts | GridStep, ...]
+    head: tuple[
+        Copy | OneHot | Category | Missing | Direction | Logarithm | TokenCounts | GridStep, ...
+    ]
     tail: tuple[TailStep, ...]
     outputs: tuple[ModelOutput, ...]
     texts: tuple[str, ...]
