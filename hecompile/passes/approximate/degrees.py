@@ -235,13 +235,21 @@ class _Search:
         """Raise every layer at once. The probes' few rows may be blind to what the trials see."""
         assert choice
         for _ in range(_FRUITLESS_TRIALS):
-            raised = tuple(min(max(step + 1, min(choice) + 2), _TOP) for step in choice)
+            raised = tuple(
+                self._next_step(layer, step, min(choice) + 2) for layer, step in enumerate(choice)
+            )
             if raised == choice or self._cost(raised) > self.goal.deepest:
                 break
             if self._trial(raised).excess <= 1:
                 return raised
             choice = raised
         return None
+
+    def _next_step(self, layer: int, step: int, least: int) -> int:
+        """The first higher step that the probes do not find clearly worse, if there is one."""
+        limit = 2 * self._damage(layer, step) + 1e-3
+        higher = range(min(max(step + 1, least), _TOP), _TOP + 1)
+        return next((s for s in higher if self._damage(layer, s) <= limit), step)
 
     def _is_fruitless(self) -> bool:
         excesses = [trial.excess for trial in self.trials.values()]
@@ -269,7 +277,8 @@ class _Search:
                 for layer, step in enumerate(choice)
                 for lower_step in range(step)
             ]
-            hopeful = [c for c in lower if c not in self.trials and self._error(c) < limit]
+            untried = (c for c in lower if c not in self.trials and self._cost(c) < cost)
+            hopeful = [c for c in untried if self._error(c) < limit]
             if not hopeful:
                 break
             best = min(hopeful, key=lambda c: (self._error(c) - error) / (cost - self._cost(c)))

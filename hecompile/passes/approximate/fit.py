@@ -16,8 +16,9 @@ HIGHEST_SERIES = 511
 DEGREES: tuple[Degree, ...] = (
     *(1, 3, 7, 15, 31, 63, 127, 255, HIGHEST_SERIES),
     *((31, 63), (31, 15, 31), (31, 31, 63), (31, 31, 31, 63)),
+    *((7, HIGHEST_SERIES), (31, HIGHEST_SERIES)),
 )
-"""From the fewest levels to the most. Degree 2^k - 1 takes k."""
+"""In the order in which they are tried. The last two suit a staircase between long flat tails."""
 
 _PLOTTED_POINTS = 512
 
