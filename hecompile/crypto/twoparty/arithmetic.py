@@ -35,7 +35,7 @@ def _both_set(party: Party, own: Bits, bits: int) -> Words:
         shares = bit_products(party, flat, np.empty((1, 0, 1), np.uint64), [bits])[0]
     else:
         shares = bit_products(party, flat[:, :0], flat[..., None].astype(np.uint64), [bits])[1]
-    return shares.reshape(own.shape)
+    return np.reshape(shares, own.shape)
 
 
 def drop_low_bits(party: Party, x: Words, shift: int) -> Words:

@@ -66,7 +66,8 @@ class SocketChannel(Channel):
             if self._has_ended:
                 raise self._ending()
             if self._read():
-                self.flush()  # Pings and a close are answered.
+                with suppress(ClosedError):  # What has arrived still counts.
+                    self.flush()  # Pings and a close are answered.
             else:
                 self._wait(selectors.EVENT_READ, deadline)
         self._backlog -= _size(self._events[0])
@@ -75,7 +76,8 @@ class SocketChannel(Channel):
     def flush(self) -> None:
         """Send all that the protocol has ready."""
         deadline = time.monotonic() + self.timeout
-        for data in map(memoryview, self._protocol.data_to_send()):
+        for piece in self._protocol.data_to_send():
+            data = memoryview(piece)
             while data:
                 try:
                     data = data[self._socket.send(data) :]
