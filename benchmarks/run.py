@@ -9,6 +9,7 @@ SECTIONS = {
     "promise": "promise.section:run",
     "unusual": "unusual_rows:run",
     "trees": "trees:run",
+    "boosting": "boosting:run",
     "peak": "peak:run",
     "families": "families:run",
     "commands": "commands:run",

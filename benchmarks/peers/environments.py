@@ -23,6 +23,7 @@ class Peer:
     title: str
     without_dependencies: str = ""
     """A package whose declared dependencies are replaced by those in the requirement file."""
+    python_version: str = "3.11"
 
     @property
     def driver(self):
@@ -37,7 +38,8 @@ class Peer:
         wanted = "\n".join([*pins, self.without_dependencies])
         if not stamp.exists() or stamp.read_text() != wanted:
             print(f"Installing {self.title} in {folder}", flush=True)
-            subprocess.run([_python_3_11(), "-m", "venv", "--without-pip", folder], check=True)
+            base = _python(self.python_version)
+            subprocess.run([base, "-m", "venv", "--without-pip", folder], check=True)
             pip = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-compile"]
             subprocess.run([*pip, "--requirement", requirements], check=True)
             if self.without_dependencies:
@@ -54,10 +56,11 @@ CONCRETE_ML = Peer("concrete_ml", "Concrete ML", "concrete-ml==1.9.0")
 PEERS = {peer.key: peer for peer in (SEAL, ORION, HELAYERS, TENSEAL, CONCRETE_ML)}
 
 
-def _python_3_11():
-    python = sys.executable if sys.version_info[:2] == (3, 11) else shutil.which("python3.11")
+def _python(version):
+    is_ours = sys.version.startswith(f"{version}.")
+    python = sys.executable if is_ours else shutil.which(f"python{version}")
     if python is None:
-        raise SystemExit("the peers' versions are pinned for Python 3.11; put python3.11 on PATH")
+        raise SystemExit(f"the peer is pinned for Python {version}; put python{version} on PATH")
     return python
 
 

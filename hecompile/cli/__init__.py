@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from hecompile.cli import checking, compiling, inspecting, network, parties, warm
+from hecompile.cli import boosting, checking, compiling, inspecting, network, parties, warm
 from hecompile.cli.signals import unwind_on_signals
 from hecompile.cli.terminal import say
 from hecompile.errors import DivergenceError, Error, OptionError
@@ -24,6 +24,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "serve": network.serve,
     "query": network.query,
     "deploy": network.deploy,
+    "boost": boosting.boost,
+    "score": boosting.score,
+    "merge": boosting.merge,
     "inspect": inspecting.inspect,
     "warm": warm.warm,
 }

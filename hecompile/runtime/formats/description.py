@@ -9,6 +9,7 @@ from hecompile.common.arrays import Bounds
 from hecompile.common.disk import PathLike
 from hecompile.errors import FileError
 from hecompile.runtime.formats import container
+from hecompile.runtime.formats.half_file import HalfFile
 from hecompile.runtime.formats.key_and_ciphertext_files import (
     CiphertextFile,
     EvaluationKey,
@@ -30,6 +31,7 @@ _KINDS: tuple[type[StoredFile], ...] = (
     EvaluationKey,
     Request,
     Response,
+    HalfFile,
 )
 
 
