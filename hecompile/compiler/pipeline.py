@@ -10,10 +10,10 @@ from hecompile.common.progress import announce
 from hecompile.compiler.approximation import approximate
 from hecompile.compiler.calibration import Calibration, row_shapes, with_column_names
 from hecompile.compiler.describe import with_report
-from hecompile.compiler.grid import restart_for_tfhe, start
 from hecompile.compiler.job import Job
 from hecompile.compiler.lowering import lower_to_ckks, lower_to_tfhe
 from hecompile.compiler.options import Options
+from hecompile.compiler.start import restart_for_tfhe, start
 from hecompile.compiler.steps import fuse, hand_to_client, round_weights
 from hecompile.errors import AccuracyError, Error, ModelError
 from hecompile.frontend import Imported, import_model

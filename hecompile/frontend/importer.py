@@ -74,7 +74,7 @@ def import_model(
     refusals: list[ModelError] = []
     for batching in readings(model.graph, row_shapes or {}):
         walk = Walk(GraphBuilder(batching.rows, int(allowed)), folded)
-        inputs = {spec.name: _input(walk.circuit, batching, spec) for spec in batching.inputs}
+        inputs = {spec.name: _input(walk.builder, batching, spec) for spec in batching.inputs}
         found = _outputs(walk, batching, model, walk.outputs(inputs))
         if not walk.problems:
             return _assemble(model, batching, walk, found)
@@ -86,21 +86,21 @@ def import_model(
     raise refusals[0 if batching.dynamic else -1]
 
 
-def _input(circuit: GraphBuilder, batching: Batching, spec: ModelInput) -> Tensor | Cells:
+def _input(builder: GraphBuilder, batching: Batching, spec: ModelInput) -> Tensor | Cells:
     shape, axis = batching.shape(spec), batching.axes[spec.name]
-    circuit.reserve(working=prod(shape))
+    builder.reserve(working=prod(shape))
     elements = np.arange(spec.size).reshape(spec.shape)
     if not spec.is_text:
-        circuit.add_input(Copy(spec.name, spec.name), spec.shape)
-        elements += circuit.elements.start[spec.name]
+        builder.add_input(Copy(spec.name, spec.name), spec.shape)
+        elements += builder.elements.start[spec.name]
     if axis is None or spec.name in batching.single:
         ids = ids_of(elements.reshape(shape), 0 if batching.single else 1)
     else:
         rows = along(np.arange(1, batching.rows + 1), axis, len(shape))
         ids = ids_of(np.expand_dims(elements, axis), rows)
     if spec.is_text:
-        return Cells.of_input(circuit, spec.name, ids)
-    return Tensor.of(circuit, ids, batching.dtypes[spec.name])
+        return Cells.of_input(builder, spec.name, ids)
+    return Tensor.of(builder, ids, batching.dtypes[spec.name])
 
 
 def _outputs(
@@ -112,13 +112,13 @@ def _outputs(
         if (name := declared.name) in walk.unsound:
             continue
         try:
-            spec, axis = model_output(walk.circuit, batching, name, value)
+            spec, axis = model_output(walk.builder, batching, name, value)
             outputs[spec] = axis
         except Unsupported as error:
             walk.problems.append(Problem("Output", name, str(error), isinstance(error, MixesRows)))
         except TooLarge as error:
             raise TooLarge(f"output {name!r} {error}") from error
-        walk.circuit.attribute_to(next(reversed(walk.operators), name))
+        walk.builder.attribute_to(next(reversed(walk.operators), name))
     return outputs
 
 
@@ -128,26 +128,26 @@ def _assemble(
     walk: Walk,
     outputs: Mapping[ModelOutput, int | None],
 ) -> Imported:
-    circuit = walk.circuit
-    tail, ends = circuit.tail.needed_by(spec.source for spec in outputs)
-    built = _used(Graph(circuit.nodes, {name: name for name in ends}))
-    nodes = {name: _labelled(node, circuit.nodes) for name, node in built.nodes.items()}
-    numeric = {s.name: s.dtype for s in batching.inputs if s.name not in circuit.binary_inputs}
-    graph, steps = simplified(Graph(nodes, built.outputs), circuit.head, numeric)
+    builder = walk.builder
+    tail, ends = builder.tail.needed_by(spec.source for spec in outputs)
+    built = _used(Graph(builder.nodes, {name: name for name in ends}))
+    nodes = {name: _labelled(node, builder.nodes) for name, node in built.nodes.items()}
+    numeric = {s.name: s.dtype for s in batching.inputs if s.name not in builder.binary_inputs}
+    graph, steps = simplified(Graph(nodes, built.outputs), builder.head, numeric)
     graph = _used(graph)
     _check(model, graph, walk.operators)
     head = tuple(step for name, step in steps.items() if name in graph.nodes)
 
     served = {layer for node in graph.nodes.values() for layer in node.origin}
-    cleared = {circuit.tail.layers.get(step.name) for step in tail}
+    cleared = {builder.tail.layers.get(step.name) for step in tail}
     layers = tuple(
         Layer(name, operator, on_client=name not in served)
         for name, operator in walk.operators.items()
         if name in served or name in cleared
     )
-    inputs = tuple(_described(spec, head, circuit.binary_inputs) for spec in batching.inputs)
+    inputs = tuple(_described(spec, head, builder.binary_inputs) for spec in batching.inputs)
     inputs = tuple(replace(s, missing=s.missing or _has_gaps(steps.get(s.name))) for s in inputs)
-    interface = Interface(inputs, head, tuple(tail), tuple(outputs), tuple(circuit.tail.texts))
+    interface = Interface(inputs, head, tuple(tail), tuple(outputs), tuple(builder.tail.texts))
     axes = {spec.name: axis for spec, axis in outputs.items()}
     one_by_one = "DynamicQuantizeLinear" in walk.operators.values()
     reference = Reference(model, batching, tuple(outputs), axes, one_by_one)
@@ -165,11 +165,13 @@ def _labelled(node: Node, built: Mapping[str, Node]) -> Node:
     """A function is named for what it holds, which is known only once it has stopped growing."""
     if not isinstance(node, Function) or not isinstance(node.function, Formula):
         return node
-    terms = node.function.terms()
-    labels = list(dict.fromkeys(term.label for term in terms))
+    expressions = node.function.expressions()
+    labels = list(dict.fromkeys(expression.label for expression in expressions))
     telling = [label for label in labels if label not in ("Add", "Sub", "Mul")]
-    origin = merged_origin(*(built[term.node] for term in terms))
-    return replace(node, label=", ".join(telling if len(terms) == 1 else labels), origin=origin)
+    origin = merged_origin(*(built[expression.node] for expression in expressions))
+    return replace(
+        node, label=", ".join(telling if len(expressions) == 1 else labels), origin=origin
+    )
 
 
 def _described(spec: ModelInput, head: Sequence[HeadStep], masks: Container[str]) -> ModelInput:

@@ -20,36 +20,36 @@ def dense(x: Value, weight: NDArray[Any], bias: NDArray[Any] | float = 0.0) -> V
         return np.asarray(x @ weight.T + bias)
     if x.shape[-1] != weight.shape[1]:
         raise ValueError(f"it takes {weight.shape[1]} values and is given {x.shape[-1]}")
-    circuit, outputs = x.circuit, len(weight)
+    builder, outputs = x.builder, len(weight)
     check_size((*x.shape[:-1], outputs))
-    lane = circuit.lane(x.ids)
+    lane = builder.lane(x.ids)
     offsets = lane.constant(bias, outputs)
-    node = circuit.dense(lane.elements[0], weight, offsets, (*lane.shape, outputs))
-    return Tensor.of(circuit, circuit.ids(node, lane, (outputs,)), x.dtype)
+    node = builder.dense(lane.elements[0], weight, offsets, (*lane.shape, outputs))
+    return Tensor.of(builder, builder.ids(node, lane, (outputs,)), x.dtype)
 
 
 def weighted_sum(blocks: Tensor, weights: NDArray[Any] | float) -> Tensor:
     """`(blocks * weights).sum(-1)`."""
-    circuit = blocks.circuit
+    builder = blocks.builder
     shape = np.broadcast_shapes(blocks.shape, np.shape(weights))
-    lane = circuit.lane(np.broadcast_to(blocks.ids, shape))
-    node = circuit.weighted_sum(lane.elements[0], lane.constant(weights, shape[-1]), lane.shape)
-    return Tensor.of(circuit, circuit.ids(node, lane), blocks.dtype)
+    lane = builder.lane(np.broadcast_to(blocks.ids, shape))
+    node = builder.weighted_sum(lane.elements[0], lane.constant(weights, shape[-1]), lane.shape)
+    return Tensor.of(builder, builder.ids(node, lane), blocks.dtype)
 
 
 def reduce(kind: str, blocks: Tensor) -> Tensor:
     """The Sum, Mean, Max or Min along the last axis."""
     clear = None
     if blocks.clear is not None and blocks.scores:
-        clear = blocks.circuit.tail.blockwise(kind, blocks.clear)
-    if clear is not None and blocks.term is None:
-        term = None
+        clear = blocks.builder.tail.blockwise(kind, blocks.clear)
+    if clear is not None and blocks.expression is None:
+        expression = None
     elif kind in ("Max", "Min"):
-        term = (maximum if kind == "Max" else minimum)(blocks).term
+        expression = (maximum if kind == "Max" else minimum)(blocks).expression
     else:
-        term = weighted_sum(blocks, 1.0 if kind == "Sum" else 1 / blocks.shape[-1]).term
+        expression = weighted_sum(blocks, 1.0 if kind == "Sum" else 1 / blocks.shape[-1]).expression
     whole = is_whole(blocks) and kind != "Mean"
-    return Tensor(blocks.circuit, blocks.dtype, term, clear, clear is not None, whole)
+    return Tensor(blocks.builder, blocks.dtype, expression, clear, clear is not None, whole)
 
 
 def product(blocks: Value) -> Value:
@@ -62,13 +62,13 @@ def product(blocks: Value) -> Value:
 
 def on_client(function: str, blocks: Tensor, dtype: Any = np.int64) -> Tensor:
     """One of `BLOCK_FUNCTIONS` that the server cannot compute, such as ArgMax."""
-    clear = blocks.circuit.tail.blockwise(function, blocks.revealed())
-    return Tensor(blocks.circuit, np.dtype(dtype), None, clear, scores=True)
+    clear = blocks.builder.tail.blockwise(function, blocks.revealed())
+    return Tensor(blocks.builder, np.dtype(dtype), None, clear, scores=True)
 
 
 def look_up(x: Tensor, keys: NDArray[Any], labels: NDArray[Any], default: Any = 0) -> Tensor:
     """Replace each of `keys` by its label: on the client, unless the model computes on with it."""
-    tail = x.circuit.tail
+    tail = x.builder.tail
     if x.clear is None:
         raise Unsupported("is supported only on a label at the end of a model")
     if tail.holds_ranking(x.clear) and not _are_classes(labels):
@@ -76,10 +76,10 @@ def look_up(x: Tensor, keys: NDArray[Any], labels: NDArray[Any], default: Any = 
     dtype = np.dtype(object) if labels.dtype.kind in "OU" else labels.dtype
     fallback = float(tail.codes(np.array(default)))
     clear = tail.lookup(x.clear, tail.codes(keys), tail.codes(labels), fallback)
-    term = None
-    if x.term and "O" not in (dtype.kind, x.dtype.kind):
-        term = mapped(x, keys, labels, default).term
-    return Tensor(x.circuit, dtype, term, clear, scores=True, whole=is_whole(labels))
+    expression = None
+    if x.expression and "O" not in (dtype.kind, x.dtype.kind):
+        expression = mapped(x, keys, labels, default).expression
+    return Tensor(x.builder, dtype, expression, clear, scores=True, whole=is_whole(labels))
 
 
 def _are_classes(labels: NDArray[Any]) -> bool:

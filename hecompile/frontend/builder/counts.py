@@ -18,7 +18,7 @@ from hecompile.runtime.interface.documents import TokenCounts
 class Counts:
     """`weights * counts + offset`, with the counts of `step` along the last axis."""
 
-    circuit: GraphBuilder
+    builder: GraphBuilder
     dtype: np.dtype[Any]
     step: TokenCounts
     rows: Indices
@@ -61,14 +61,14 @@ class Counts:
         # The last element flags a document with no known token, which is zero whatever divides it.
         terms = multiply(sent, sent) if power == 2 else sent
         total = encrypted(dense(terms, np.append(powers, powers.mean())[None]))
-        (part,), _ = self.circuit.elements.split(elements_of(total.ids))
-        nodes = self.circuit.nodes
+        (part,), _ = self.builder.elements.split(elements_of(total.ids))
+        nodes = self.builder.nodes
         nodes[part.name] = replace(nodes[part.name], known_range=(least, 1.0))
         inverse = apply("InverseNorm", total, function=lambda x: x.clip(least, 1) ** (-1 / power))
         return multiply(multiply(sent[..., :-1], weights), inverse)
 
     def _sent(self, step: TokenCounts) -> Tensor:
-        circuit, size = self.circuit, step.size + bool(step.norm)
-        name = circuit.add_input(replace(step, name=circuit.fresh_name("counts")), (size,))
-        elements = circuit.elements.start[name] + np.arange(size)
-        return Tensor.of(circuit, ids_of(elements, self.rows[..., None]), self.dtype)
+        builder, size = self.builder, step.size + bool(step.norm)
+        name = builder.add_input(replace(step, name=builder.fresh_name("counts")), (size,))
+        elements = builder.elements.start[name] + np.arange(size)
+        return Tensor.of(builder, ids_of(elements, self.rows[..., None]), self.dtype)

@@ -17,21 +17,21 @@ def direction(x: Tensor, order: int) -> tuple[Tensor, bool] | None:
     None unless `x` is an input, perhaps times weights, which stay on the server. Each vector has
     one more element, which is zero unless all the others are.
     """
-    weights, circuit, width = np.ones(()), x.circuit, x.shape[-1]
-    if x.term and x.term.label == "Mul" and x.term.affine:
-        (operand,) = (y for y in x.term.operands if isinstance(y, Expression))
-        (weights,) = (y for y in x.term.operands if not isinstance(y, Expression))
-        x = replace(x, term=operand, clear=None)
+    weights, builder, width = np.ones(()), x.builder, x.shape[-1]
+    if x.expression and x.expression.label == "Mul" and x.expression.affine:
+        (operand,) = (y for y in x.expression.operands if isinstance(y, Expression))
+        (weights,) = (y for y in x.expression.operands if not isinstance(y, Expression))
+        x = replace(x, expression=operand, clear=None)
     if not is_input(x) or not weights.all():
         return None
-    lane = circuit.lane(x.ids)
-    parts, _ = circuit.elements.split(lane.elements[0])
+    lane = builder.lane(x.ids)
+    parts, _ = builder.elements.split(lane.elements[0])
     if len(parts) > 1 or weights.size not in (1, width) or (weights.size > 1 and lane.count > 1):
         return None
     columns = parts[0].indices.reshape(lane.count, width)
-    step = Direction(circuit.fresh_name("direction"), parts[0].name, columns, order)
-    name = circuit.add_input(step, (*lane.shape, width + 1), known_range=(-1.0, 1.0))
-    unit = Tensor.of(circuit, circuit.ids(name, lane, (width + 1,)), x.dtype)
+    step = Direction(builder.fresh_name("direction"), parts[0].name, columns, order)
+    name = builder.add_input(step, (*lane.shape, width + 1), known_range=(-1.0, 1.0))
+    unit = Tensor.of(builder, builder.ids(name, lane, (width + 1,)), x.dtype)
     if (weights == 1).all():
         return unit, True
     factors = np.r_[np.broadcast_to(weights, width), np.abs(weights).mean()]

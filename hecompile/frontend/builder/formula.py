@@ -48,9 +48,12 @@ class Expression:
         )
 
 
-def common_source(terms: Iterable[Expression]) -> Expression | None:
+def common_source(expressions: Iterable[Expression]) -> Expression | None:
     """The last affine expression that all of these are elementwise functions of."""
-    first, *others = (term if term.affine or not term.parent else term.parent for term in terms)
+    first, *others = (
+        expression if expression.affine or not expression.parent else expression.parent
+        for expression in expressions
+    )
     for other in others:
         if other.root is not first.root:
             return None
@@ -64,47 +67,60 @@ def common_source(terms: Iterable[Expression]) -> Expression | None:
 class Formula:
     """An expression as a function of its parent, on flat rows."""
 
-    def __init__(self, term: Expression) -> None:
-        self._term = term
+    def __init__(self, expression: Expression) -> None:
+        self._expression = expression
 
-    def terms(self) -> list[Expression]:
-        found, waiting = {self._term: None}, [self._term]
+    def expressions(self) -> list[Expression]:
+        found, waiting = {self._expression: None}, [self._expression]
         while waiting:
             for x in waiting.pop().operands:
-                if isinstance(x, Expression) and x is not self._term.parent and x not in found:
+                if (
+                    isinstance(x, Expression)
+                    and x is not self._expression.parent
+                    and x not in found
+                ):
                     found[x] = None
                     waiting.append(x)
-        return sorted(found, key=lambda term: term.order)
+        return sorted(found, key=lambda expression: expression.order)
 
     @property
     def labels(self) -> frozenset[str]:
-        return frozenset(term.label for term in self.terms())
+        return frozenset(expression.label for expression in self.expressions())
 
     @property
     def is_stepped(self) -> bool:
         """Whether every path from its argument goes through one of `STEPS`."""
         stepped: set[Expression] = set()
-        for term in self.terms():
-            operands = (x for x in term.operands if isinstance(x, Expression))
-            if term.label in STEPS or stepped.issuperset(operands):
-                stepped.add(term)
-        return self._term in stepped
+        for expression in self.expressions():
+            operands = (x for x in expression.operands if isinstance(x, Expression))
+            if expression.label in STEPS or stepped.issuperset(operands):
+                stepped.add(expression)
+        return self._expression in stepped
 
     def trace(self, rows: Floats) -> Iterator[tuple[Expression, list[Floats], Floats]]:
         """Each of its expressions in order, with the values of its operands and its own."""
-        terms = self.terms()
-        last_use = {x: term for term in terms for x in term.operands if isinstance(x, Expression)}
-        values = {self._term.parent: rows}
+        expressions = self.expressions()
+        last_use = {
+            x: expression
+            for expression in expressions
+            for x in expression.operands
+            if isinstance(x, Expression)
+        }
+        values = {self._expression.parent: rows}
         # The usual root takes noise below zero for zero, which would hide the model's own NaN.
-        exact = {"Sqrt": np.sqrt} if any(term.label in NAN_AWARE for term in terms) else {}
-        for term in terms:
-            operands = [values[x] if isinstance(x, Expression) else x for x in term.operands]
+        exact = (
+            {"Sqrt": np.sqrt}
+            if any(expression.label in NAN_AWARE for expression in expressions)
+            else {}
+        )
+        for expression in expressions:
+            operands = [values[x] if isinstance(x, Expression) else x for x in expression.operands]
             with np.errstate(all="ignore"):
-                function: Callable[..., Any] = exact.get(term.label, term.function)
-                values[term] = np.asarray(function(*operands), np.float64)
-            yield term, operands, values[term]
-            for x in term.operands:
-                if isinstance(x, Expression) and last_use[x] is term:
+                function: Callable[..., Any] = exact.get(expression.label, expression.function)
+                values[expression] = np.asarray(function(*operands), np.float64)
+            yield expression, operands, values[expression]
+            for x in expression.operands:
+                if isinstance(x, Expression) and last_use[x] is expression:
                     values.pop(x, None)
 
     def __call__(self, rows: Floats) -> Floats:

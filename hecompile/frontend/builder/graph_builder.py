@@ -43,10 +43,6 @@ class GraphBuilder:
         self._unattributed: list[str] = []
         self._size = 0
 
-    @property
-    def origin(self) -> tuple[str, ...]:
-        return ()
-
     def attribute_to(self, layer: str) -> None:
         """Record that what was added since the last call stands for this layer of the model."""
         for name in self._unattributed:

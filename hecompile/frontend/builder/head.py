@@ -21,10 +21,10 @@ from hecompile.runtime.interface.vocabulary import Vocabulary
 
 def is_input(x: Tensor) -> bool:
     """Whether the tensor only holds elements of the model's inputs."""
-    if x.term is None:
+    if x.expression is None:
         return False
-    parts, _ = x.circuit.elements.split(elements_of(x.ids))
-    copied = (len(part.at) for part in parts if isinstance(x.circuit.head.get(part.name), Copy))
+    parts, _ = x.builder.elements.split(elements_of(x.ids))
+    copied = (len(part.at) for part in parts if isinstance(x.builder.head.get(part.name), Copy))
     return sum(copied) == x.size
 
 
@@ -48,13 +48,13 @@ def _as_given(x: Tensor, numbers: Floats, strict: bool) -> tuple[Tensor, str]:
     """`x` before any step that leaves `numbers` alone, and the type in which it is compared."""
     cast = x.dtype.name if x.dtype == np.float32 else "float64"
     # Keras casts its ids from floats and wraps negative ones, which leaves the known ids alone.
-    if x.term and x.term.parent:
-        formula = Formula(x.term)
-        labels = {term.label for term in formula.terms()}
+    if x.expression and x.expression.parent:
+        formula = Formula(x.expression)
+        labels = {expression.label for expression in formula.expressions()}
         if (strict or labels == {"Trunc"}) and (
             formula(numbers[:, None]) == numbers[:, None]
         ).all():
-            x = replace(x, term=x.term.parent, clear=None)
+            x = replace(x, expression=x.expression.parent, clear=None)
             cast = "int64" if "Trunc" in labels else "float64"
     return x, cast
 
@@ -89,15 +89,15 @@ def _encoded(
     """`width` values for each element, computed by one step for each input that `x` reads."""
     if not is_input(x):
         raise Unsupported("is supported only directly on an input of the model")
-    circuit = x.circuit
-    lane = circuit.lane(x.ids[..., None])
-    parts, _ = circuit.elements.split(lane.elements[0])
+    builder = x.builder
+    lane = builder.lane(x.ids[..., None])
+    parts, _ = builder.elements.split(lane.elements[0])
     elements = np.empty((lane.count, width), np.int64)
     for part in parts:
         shape = (*(lane.shape if len(parts) == 1 else part.at.shape), width)
-        name = circuit.add_input(step(circuit.fresh_name(stem), part.name, part.indices), shape)
-        elements[part.at] = circuit.elements.start[name] + np.arange(len(part.at) * width).reshape(
+        name = builder.add_input(step(builder.fresh_name(stem), part.name, part.indices), shape)
+        elements[part.at] = builder.elements.start[name] + np.arange(len(part.at) * width).reshape(
             -1, width
         )
-    node = circuit.select(elements, (*lane.shape, width))
-    return Tensor.of(circuit, circuit.ids(node, lane, (width,)), np.float32)
+    node = builder.select(elements, (*lane.shape, width))
+    return Tensor.of(builder, builder.ids(node, lane, (width,)), np.float32)

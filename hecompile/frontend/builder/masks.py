@@ -31,7 +31,7 @@ _TRIALS = 16
 
 def tracked(operator: str, operands: Sequence[Value], result: Value) -> Value:
     """The `result` of an elementwise ONNX operator, with the masks in it noted."""
-    if not isinstance(result, Tensor) or result.term is None or result.dtype.kind in "biu":
+    if not isinstance(result, Tensor) or result.expression is None or result.dtype.kind in "biu":
         return result
     mask = None
     match operator, operands:
@@ -118,25 +118,25 @@ class Unmasked:
         """The masked scores `x`, for the client to put together from parts of ordinary size."""
         if self.hidden is None:
             return x
-        tail, weight = x.circuit.tail, max(self.weight, _LOWEST)
+        tail, weight = x.builder.tail, max(self.weight, _LOWEST)
         scores = encrypted(add(self.scores, np.maximum(self.offsets, HIDDEN))).revealed()
         is_hidden = tail.apply("Greater", [self.hidden.revealed(), 0.5])
         lowered = weight if self.absorbs else tail.apply("Add", [scores, weight])
-        return Tensor(x.circuit, x.dtype, None, tail.apply("Where", [is_hidden, lowered, scores]))
+        return Tensor(x.builder, x.dtype, None, tail.apply("Where", [is_hidden, lowered, scores]))
 
 
 def unmasked(x: Tensor) -> Unmasked:
     mask = mask_of(x)
-    if x.term is None:
+    if x.expression is None:
         return Unmasked(x, np.zeros(x.shape))
     terms = [_as_flags(term) for term in mask.terms]
     masks = [term for term in terms if term]
     if len(masks) < len(terms) or not isinstance(mask.scores, Tensor):
         mask, masks = Masked(x, np.zeros(x.shape)), []
     ids = encrypted(mask.scores).ids
-    constants = x.circuit.elements.split(elements_of(ids))[1].reshape(x.shape)
+    constants = x.builder.elements.split(elements_of(ids))[1].reshape(x.shape)
     ids = np.where(constants == 0, ids, ids_of(np.zeros((), np.int64), rows_of(ids)))
-    result = Unmasked(Tensor.of(x.circuit, ids, x.dtype), mask.offsets + constants)
+    result = Unmasked(Tensor.of(x.builder, ids, x.dtype), mask.offsets + constants)
     if not masks:
         return result
     kept = reduce(multiply, (subtract(1.0, detached(term.flags)) for term in masks))
@@ -162,9 +162,9 @@ def _holds_bits(x: Tensor) -> bool:
     """Whether `x` is 0 or 1 if the inputs behind it are, to which the client then holds them."""
     if x.dtype == bool:
         return True
-    circuit, elements = x.circuit, np.unique(elements_of(x.ids))
-    name = circuit.select(elements, elements.shape)
-    behind = circuit.behind(name, ends_at=_is_comparison)
+    builder, elements = x.builder, np.unique(elements_of(x.ids))
+    name = builder.select(elements, elements.shape)
+    behind = builder.behind(name, ends_at=_is_comparison)
     nodes: dict[str, Node] = {
         key: Input(shape=node.shape) if _is_comparison(node) else node
         for key, node in behind.items()
@@ -175,8 +175,8 @@ def _holds_bits(x: Tensor) -> bool:
         return False
     for key in graph.inputs:
         # An input that holds other things beside the mask cannot be restricted as a whole.
-        if isinstance(circuit.head.get(key), Copy) and nodes[key].size <= len(elements):
-            circuit.binary_inputs.add(key)
+        if isinstance(builder.head.get(key), Copy) and nodes[key].size <= len(elements):
+            builder.binary_inputs.add(key)
     return True
 
 

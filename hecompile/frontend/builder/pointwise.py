@@ -59,14 +59,20 @@ def apply(name: str, *operands: Operand, function: Callable[..., Any] | None = N
     clear = None if function else _on_client(name, operands, shape)
     if name in COMPARISONS and not function and clear is None and not _is_number(operands[1], 0):
         return apply(name, subtract(*operands), 0.0)
-    term = None
-    if clear is None or all(x.term for x in tensors):
-        term = _on_server(name, function or FUNCTIONS[name], operands, shape)
+    expression = None
+    if clear is None or all(x.expression for x in tensors):
+        expression = _on_server(name, function or FUNCTIONS[name], operands, shape)
     scores = name in _SCORING or all(x.scores for x in tensors)
     whole = name in _ROUNDING or (name in _KEEP_WHOLE and all(map(is_whole, operands)))
-    circuit, dtype = tensors[0].circuit, tensors[0].dtype
+    builder, dtype = tensors[0].builder, tensors[0].dtype
     return Tensor(
-        circuit, dtype, term, clear, scores and clear is not None, whole, _multiples(name, operands)
+        builder,
+        dtype,
+        expression,
+        clear,
+        scores and clear is not None,
+        whole,
+        _multiples(name, operands),
     )
 
 
@@ -84,7 +90,7 @@ def _multiples(name: str, operands: Sequence[Operand]) -> Multiples | None:
 def compare(name: str, a: Value, b: Value) -> Value:
     """One of `COMPARISONS`. Whole numbers are told apart halfway, where noise cannot tip them."""
     tensors = [x for x in (a, b) if isinstance(x, Tensor)]
-    if not tensors or not all(is_whole(x) and x.term for x in tensors):
+    if not tensors or not all(is_whole(x) and x.expression for x in tensors):
         return apply(name, a, b).astype(bool)
     if len(tensors) == 2:
         a, b = subtract(a, b), np.zeros(())
@@ -108,18 +114,18 @@ def _rounds_to(x: Floats, number: Floats) -> Any:
 
 def maximum(blocks: Tensor) -> Tensor:
     """The largest along the last axis, on the server."""
-    circuit = blocks.circuit
+    builder = blocks.builder
     if blocks.shape[-1] == 1:
-        return Tensor.of(circuit, blocks.ids[..., 0], blocks.dtype)
-    lane = circuit.lane(blocks.ids)
-    parts, _ = circuit.elements.split(lane.elements[0])
+        return Tensor.of(builder, blocks.ids[..., 0], blocks.dtype)
+    lane = builder.lane(blocks.ids)
+    parts, _ = builder.elements.split(lane.elements[0])
     if len(parts) == 1 and len(parts[0].at) == lane.elements[0].size:
         source, windows = parts[0].name, parts[0].indices
     else:
         distinct, windows = np.unique(lane.elements[0].ravel(), return_inverse=True)
-        source = circuit.select(distinct, distinct.shape)
+        source = builder.select(distinct, distinct.shape)
     node = Maximum(source, windows.reshape(lane.count, -1), shape=lane.shape)
-    return Tensor.of(circuit, circuit.ids(circuit.add(node), lane), blocks.dtype)
+    return Tensor.of(builder, builder.ids(builder.add(node), lane), blocks.dtype)
 
 
 def minimum(blocks: Tensor) -> Tensor:
@@ -129,7 +135,7 @@ def minimum(blocks: Tensor) -> Tensor:
 
 def detached(x: Value) -> Value:
     """The same value, as the start of a new function instead of a part of the last."""
-    return replace(x, term=Expression(x.ids)) if isinstance(x, Tensor) else x
+    return replace(x, expression=Expression(x.ids)) if isinstance(x, Tensor) else x
 
 
 def _is_number(x: Operand, number: float) -> bool:
@@ -153,28 +159,30 @@ def _on_client(name: str, operands: Sequence[Operand], shape: tuple[int, ...]) -
         np.broadcast_to(x.revealed(), shape) if isinstance(x, Tensor) else float(np.ravel(x)[0])
         for x in operands
     ]
-    return tensors[0].circuit.tail.apply(name, forms)
+    return tensors[0].builder.tail.apply(name, forms)
 
 
 def _on_server(
     name: str, function: Callable[..., Any], operands: Sequence[Operand], shape: tuple[int, ...]
 ) -> Expression:
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    circuit = tensors[0].circuit
-    terms = [
-        x.term if x.term and x.shape == shape else Expression(np.broadcast_to(x.ids, shape))
+    builder = tensors[0].builder
+    expressions = [
+        x.expression
+        if x.expression and x.shape == shape
+        else Expression(np.broadcast_to(x.ids, shape))
         for x in tensors
     ]
-    terms = _with_one_root(terms)
-    source = common_source(terms)
-    polynomial = all(term.polynomial for term in terms)
+    expressions = _with_one_root(expressions)
+    source = common_source(expressions)
+    polynomial = all(expression.polynomial for expression in expressions)
     if source is None or polynomial:
         rewritten = _rewrite(name, operands, separate=source is None)
-        if isinstance(rewritten, Tensor) and rewritten.term:
-            return rewritten.term
+        if isinstance(rewritten, Tensor) and rewritten.expression:
+            return rewritten.expression
 
-    lane = circuit.lane(*(term.ids[..., None] for term in terms))
-    remaining = iter(terms)
+    lane = builder.lane(*(expression.ids[..., None] for expression in expressions))
+    remaining = iter(expressions)
     flat = [next(remaining) if isinstance(x, Tensor) else _per_row(lane, x) for x in operands]
     arithmetic = name in ("Add", "Sub", "Mul") or (
         name == "Div" and not isinstance(flat[1], Expression)
@@ -182,10 +190,14 @@ def _on_server(
     if source is None:
         if not arithmetic:
             raise Unsupported("is supported only with a constant as one of its operands")
-        return Expression(circuit.ids(_arithmetic(circuit, lane, name, flat), lane))
+        return Expression(builder.ids(_arithmetic(builder, lane, name, flat), lane))
 
-    affine = arithmetic and all(t.affine for t in terms) and (name != "Mul" or len(terms) == 1)
-    term = Expression(
+    affine = (
+        arithmetic
+        and all(t.affine for t in expressions)
+        and (name != "Mul" or len(expressions) == 1)
+    )
+    expression = Expression(
         source.ids,
         tuple(flat),
         function,
@@ -196,20 +208,22 @@ def _on_server(
     )
     # Weights after a function stay a Linear, which fuses with the next and keeps channels alike.
     if arithmetic and (polynomial or any(isinstance(x, np.ndarray) and x.size > 1 for x in flat)):
-        node = _arithmetic(circuit, lane, name, flat)
+        node = _arithmetic(builder, lane, name, flat)
     else:
-        held = circuit.select(circuit.lane(source.ids[..., None]).elements[0], lane.shape)
-        node = circuit.add(Function(held, Formula(term), name, shape=lane.shape))
-    term.ids, term.node = circuit.ids(node, lane), node
-    return term
+        held = builder.select(builder.lane(source.ids[..., None]).elements[0], lane.shape)
+        node = builder.add(Function(held, Formula(expression), name, shape=lane.shape))
+    expression.ids, expression.node = builder.ids(node, lane), node
+    return expression
 
 
-def _with_one_root(terms: list[Expression]) -> list[Expression]:
+def _with_one_root(expressions: list[Expression]) -> list[Expression]:
     """A model may take the same slice twice, to test it and to use it."""
-    root = next((term.root for term in terms if term.label == "IsNaN"), None)
+    root = next(
+        (expression.root for expression in expressions if expression.label == "IsNaN"), None
+    )
     if root is None:
-        return terms
-    return [root if not t.parent and np.array_equal(t.ids, root.ids) else t for t in terms]
+        return expressions
+    return [root if not t.parent and np.array_equal(t.ids, root.ids) else t for t in expressions]
 
 
 def _per_row(lane: Lane, constant: NDArray[Any] | float) -> Floats:
@@ -262,14 +276,14 @@ def _power(x: Value, exponent: int) -> Value:
 
 
 def _arithmetic(
-    circuit: GraphBuilder, lane: Lane, name: str, flat: Sequence[Expression | Floats]
+    builder: GraphBuilder, lane: Lane, name: str, flat: Sequence[Expression | Floats]
 ) -> str:
     shape = lane.shape
 
     def scaled(elements: Indices, factor: Floats | float) -> str:
         if np.all(factor == 1):
-            return circuit.select(elements, shape)
-        return circuit.weighted_sum(elements, np.broadcast_to(factor, lane.count), shape)
+            return builder.select(elements, shape)
+        return builder.weighted_sum(elements, np.broadcast_to(factor, lane.count), shape)
 
     a, b = flat
     if isinstance(a, Expression) and isinstance(b, Expression):
@@ -278,7 +292,7 @@ def _arithmetic(
             scaled(lane.elements[1], -1 if name == "Sub" else 1),
         )
         kind = Multiply if name == "Mul" else Add
-        return circuit.add(kind(left, right, shape=shape))
+        return builder.add(kind(left, right, shape=shape))
 
     (elements,) = lane.elements
     (constant,) = (x for x in flat if not isinstance(x, Expression))
@@ -291,5 +305,5 @@ def _arithmetic(
     elif name == "Sub":
         constant = -constant
     if not factors and not constant.any():
-        return circuit.select(elements, shape)
-    return circuit.linear(elements, factors, np.broadcast_to(constant, lane.count), shape)
+        return builder.select(elements, shape)
+    return builder.linear(elements, factors, np.broadcast_to(constant, lane.count), shape)

@@ -39,16 +39,20 @@ def best_position(blocks: Tensor, largest: bool = True, last_wins_ties: bool = F
     # The client rounds whole numbers, so that noise does not break their ties.
     seen = encrypted(apply("Round", blocks)) if is_whole(blocks) else blocks
     position = on_client("ArgMax" if largest else "ArgMin", seen)
-    if blocks.term is None or count == 1:
+    if blocks.expression is None or count == 1:
         return position
     scores = replace(blocks, clear=None, scores=False)
     if not _can_rank(scores):
-        return replace(position, term=_first_at_extreme(scores, largest).term)
+        return replace(position, expression=_first_at_extreme(scores, largest).expression)
     if count == 2:
         lead = _leads(scores, np.array([1]), np.array([0]), largest)[..., 0]
-        return replace(position, term=encrypted(compare("Greater", lead, np.zeros(()))).term)
+        return replace(
+            position, expression=encrypted(compare("Greater", lead, np.zeros(()))).expression
+        )
     is_best = compare("Greater", np.ones(()), _ranks(scores, largest))
-    return replace(position, term=weighted_sum(encrypted(is_best), np.arange(count) * 1.0).term)
+    return replace(
+        position, expression=weighted_sum(encrypted(is_best), np.arange(count) * 1.0).expression
+    )
 
 
 def top(blocks: Tensor, count: int, largest: bool) -> tuple[Tensor, Tensor]:
@@ -56,15 +60,15 @@ def top(blocks: Tensor, count: int, largest: bool) -> tuple[Tensor, Tensor]:
     values = on_client("Sort", blocks, blocks.dtype)[..., :: -1 if largest else 1][..., :count]
     positions = on_client("Descending" if largest else "Ascending", blocks)[..., :count]
     width = blocks.shape[-1]
-    if blocks.term is None or width == 1 or not _can_rank(blocks):
+    if blocks.expression is None or width == 1 or not _can_rank(blocks):
         return values, positions
     scores = replace(blocks, clear=None, scores=False)
     order = [*range(blocks.ndim - 1), blocks.ndim, blocks.ndim - 1]
     places = flags(_ranks(scores, largest), np.arange(count)).transpose(order)
     chosen = weighted_sum(encrypted(multiply(places, scores[..., None, :])), 1.0)
     return (
-        replace(values, term=chosen.term),
-        replace(positions, term=weighted_sum(places, np.arange(width) * 1.0).term),
+        replace(values, expression=chosen.expression),
+        replace(positions, expression=weighted_sum(places, np.arange(width) * 1.0).expression),
     )
 
 

@@ -31,7 +31,7 @@ _Flags = NDArray[np.bool_]
 def softmax(x: Tensor, axes: Sequence[int] = (-1,), logarithm: bool = False) -> Tensor:
     parts, name = unmasked(x), "LogSoftmax" if logarithm else "Softmax"
     result = on_client(name, to_blocks(parts.on_client(x), axes), x.dtype)
-    if x.term:
+    if x.expression:
         offsets = to_blocks(parts.offsets, axes)
         with np.errstate(invalid="ignore"):
             offsets = offsets - offsets.max(axis=-1, keepdims=True)
@@ -46,7 +46,7 @@ def softmax(x: Tensor, axes: Sequence[int] = (-1,), logarithm: bool = False) -> 
             blocks = encrypted(add(blocks, multiply(hidden, parts.weight)))
         if logarithm:
             shares = add(subtract(blocks, log_sum[..., None]), np.where(kept, 0, offsets))
-        result = replace(result, term=encrypted(shares).term)
+        result = replace(result, expression=encrypted(shares).expression)
     return from_blocks(result, x.shape, axes)
 
 
@@ -95,9 +95,11 @@ def _pairs(x: Value) -> Value:
 
 def log_sum_exp(blocks: Tensor) -> Tensor:
     result = on_client("LogSumExp", blocks, blocks.dtype)
-    if blocks.term is None:
+    if blocks.expression is None:
         return result
-    return replace(result, term=_tournament(blocks, np.ones(blocks.shape, bool))[0].term)
+    return replace(
+        result, expression=_tournament(blocks, np.ones(blocks.shape, bool))[0].expression
+    )
 
 
 @dataclass(frozen=True)

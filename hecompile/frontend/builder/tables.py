@@ -57,7 +57,7 @@ def flags(x: Tensor, values: NDArray[Any]) -> Tensor:
 
 
 def _looked_up(x: Tensor, table: Table) -> Tensor:
-    if x.term is None and x.circuit.tail.holds_ranking(x.revealed()):
+    if x.expression is None and x.builder.tail.holds_ranking(x.revealed()):
         raise Unsupported(
             "looks up the nearest training rows, which are too many for the server to rank, and "
             "which the client must not see"

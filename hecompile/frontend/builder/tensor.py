@@ -29,9 +29,9 @@ class Tensor:
     Whichever form the model's outputs do not need is dropped at the end.
     """
 
-    circuit: GraphBuilder
+    builder: GraphBuilder
     dtype: np.dtype[Any]
-    term: Expression | None
+    expression: Expression | None
     """How the server computes it, if it can."""
     clear: Indices | None = None
     """Its ids in the tail, if the client could compute it after decrypting."""
@@ -42,17 +42,17 @@ class Tensor:
     provenance: Provenance | None = None
 
     @classmethod
-    def of(cls, circuit: GraphBuilder, ids: Indices, dtype: DTypeLike) -> "Tensor":
-        return cls(circuit, np.dtype(dtype), Expression(ids))
+    def of(cls, builder: GraphBuilder, ids: Indices, dtype: DTypeLike) -> "Tensor":
+        return cls(builder, np.dtype(dtype), Expression(ids))
 
     @property
     def ids(self) -> Indices:
-        if self.term is None:
+        if self.expression is None:
             raise Unsupported(
                 "reads what only the client can compute, after decrypting: a label, a Hardmax, or "
                 "the top of a long ranking such as that of nearest neighbours"
             )
-        return self.term.ids
+        return self.expression.ids
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,19 +80,21 @@ class Tensor:
         return self.view(lambda ids: ids[index])
 
     def view(self, rearrange: Callable[[Indices], Indices]) -> "Tensor":
-        term = None if self.term is None else Expression(np.asarray(rearrange(self.ids)))
+        expression = (
+            None if self.expression is None else Expression(np.asarray(rearrange(self.ids)))
+        )
         clear = None if self.clear is None else np.asarray(rearrange(self.clear))
         if isinstance(self.provenance, Masked):
             (provenance,) = _moved_masks(lambda ids: [rearrange(ids)], [self])
-            return replace(self, term=term, clear=clear, provenance=provenance)
-        return replace(self, term=term, clear=clear, provenance=_after_moving([self]))
+            return replace(self, expression=expression, clear=clear, provenance=provenance)
+        return replace(self, expression=expression, clear=clear, provenance=_after_moving([self]))
 
     def revealed(self) -> Indices:
         """Its ids in the tail, were it decrypted."""
         if self.clear is not None:
             return self.clear
-        lane = self.circuit.lane(self.ids[..., None])
-        return self.circuit.tail.reveal(self.circuit.select(lane.elements[0], lane.shape), lane)
+        lane = self.builder.lane(self.ids[..., None])
+        return self.builder.tail.reveal(self.builder.select(lane.elements[0], lane.shape), lane)
 
 
 Value = Tensor | NDArray[Any]
@@ -150,17 +152,17 @@ def move(rearrange: Callable[..., Sequence[Any]], *values: Value) -> list[Value]
     tensors = [value for value in values if isinstance(value, Tensor)]
     if not tensors:
         return [np.asarray(result) for result in rearrange(*values)]
-    circuit, dtype = tensors[0].circuit, tensors[0].dtype
+    builder, dtype = tensors[0].builder, tensors[0].dtype
 
     def moved(elements: Elements, form: Callable[[Tensor], Indices]) -> list[Indices]:
         operands = (form(x) if isinstance(x, Tensor) else elements.constant(x) for x in values)
-        return [adopt_constants(np.asarray(ids), circuit.batch) for ids in rearrange(*operands)]
+        return [adopt_constants(np.asarray(ids), builder.batch) for ids in rearrange(*operands)]
 
     clear = hidden = None
     if all(x.clear is not None if isinstance(x, Tensor) else is_public(x) for x in values):
-        clear = moved(circuit.tail.elements, Tensor.revealed)
-    if clear is None or all(x.term for x in tensors):
-        hidden = moved(circuit.elements, lambda x: x.ids)
+        clear = moved(builder.tail.elements, Tensor.revealed)
+    if clear is None or all(x.expression for x in tensors):
+        hidden = moved(builder.elements, lambda x: x.ids)
 
     results: list[Value] = []
     scores, whole = all(x.scores for x in tensors), all(map(is_whole, values))
@@ -169,16 +171,18 @@ def move(rearrange: Callable[..., Sequence[Any]], *values: Value) -> list[Value]
     for i, ids in enumerate(hidden or clear or ()):
         check_size(ids.shape)
         if not rows_of(ids).any():
-            parts, constants = (circuit if hidden else circuit.tail).elements.split(
+            parts, constants = (builder if hidden else builder.tail).elements.split(
                 elements_of(ids)
             )
             if not parts:
                 results.append(constants.reshape(ids.shape).astype(dtype))
                 continue
-        term = Expression(ids) if hidden else None
+        expression = Expression(ids) if hidden else None
         provenance = masks[i] if masks else _after_moving(values)
         results.append(
-            Tensor(circuit, dtype, term, clear[i] if clear else None, scores, whole, provenance)
+            Tensor(
+                builder, dtype, expression, clear[i] if clear else None, scores, whole, provenance
+            )
         )
     return results
 

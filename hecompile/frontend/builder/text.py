@@ -90,16 +90,16 @@ def chosen(condition: Cell, yes: Any, no: Any) -> Cell:
 class Cells:
     """A tensor whose `ids` name a row of the batch and one of `cells`."""
 
-    circuit: GraphBuilder
+    builder: GraphBuilder
     dtype: np.dtype[Any]
     ids: Indices
     cells: tuple[Cell, ...]
 
     @classmethod
-    def of_input(cls, circuit: GraphBuilder, source: str, ids: Indices) -> "Cells":
+    def of_input(cls, builder: GraphBuilder, source: str, ids: Indices) -> "Cells":
         """`ids` number the elements of one row of the input from 0."""
         cells = (Cell(source, column) for column in range(elements_of(ids).max() + 1))
-        return cls(circuit, np.dtype(object), ids, tuple(cells))
+        return cls(builder, np.dtype(object), ids, tuple(cells))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -144,9 +144,9 @@ class Cells:
     def _weighed(self, width: int, weights: Callable[[Floats], Any], dtype: DTypeLike) -> Tensor:
         """`weights` gives a column of `width` numbers for each of a table's values."""
         check_size((*self.shape, width))
-        circuit, starts = self.circuit, np.empty(len(self.cells), np.int64)
+        builder, starts = self.builder, np.empty(len(self.cells), np.int64)
         for step, places in self._steps():
-            name = circuit.add_input(step, (len(places), step.width))
+            name = builder.add_input(step, (len(places), step.width))
             blocks, biases = [], []
             for cell in (self.cells[place] for place in places):
                 values = np.array([cell.default, *map(cell.at, step.vocabulary.words)], np.float64)
@@ -154,15 +154,15 @@ class Cells:
                 matrix.data[~np.isfinite(matrix.data)] = 0
                 blocks.append(matrix[:, 1:] - matrix[:, np.zeros(step.width, np.int64)])
                 biases.append(matrix[:, [0]].toarray().ravel())
-            node = circuit.linear(
-                circuit.elements.start[name] + np.arange(len(places) * step.width),
+            node = builder.linear(
+                builder.elements.start[name] + np.arange(len(places) * step.width),
                 [Gather(sparse.csr_array(sparse.block_diag(blocks)))],
                 np.concatenate(biases),
                 (len(places), width),
             )
-            starts[places] = circuit.elements.start[node] + width * np.arange(len(places))
+            starts[places] = builder.elements.start[node] + width * np.arange(len(places))
         elements = starts[elements_of(self.ids)][..., None] + np.arange(width)
-        return Tensor.of(circuit, ids_of(elements, rows_of(self.ids)[..., None]), dtype)
+        return Tensor.of(builder, ids_of(elements, rows_of(self.ids)[..., None]), dtype)
 
     def _steps(self) -> Iterable[tuple[Category, list[int]]]:
         """A step for each set of cells that share an input and a vocabulary, and their places."""
@@ -174,7 +174,7 @@ class Cells:
             alike[cell.source, Vocabulary(words, cell.gap or ""), strict, unanswered].append(place)
         for (source, vocabulary, strict, unanswered), places in alike.items():
             columns = np.array([self.cells[place].column for place in places])
-            name = self.circuit.fresh_name("category")
+            name = self.builder.fresh_name("category")
             yield Category(name, source, columns, vocabulary, strict, unanswered), places
 
 

@@ -94,11 +94,11 @@ def _steps(call: Call, body: onnx.GraphProto, count: int) -> Iterable[int]:
             f"has {count:,} steps, which unroll to {total:,} nodes, and the limit is "
             f"{MAX_NODES:,}; export it for shorter sequences"
         )
-    return call.circuit.unrolled(count)
+    return call.builder.unrolled(count)
 
 
 def _carried(state: Sequence[Any]) -> list[Any]:
-    return [detached(x) if isinstance(x, Tensor) and x.term else x for x in state]
+    return [detached(x) if isinstance(x, Tensor) and x.expression else x for x in state]
 
 
 def _stacked(slices: Sequence[Value], axis: int) -> Value:

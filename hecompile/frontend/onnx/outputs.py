@@ -15,7 +15,7 @@ from hecompile.runtime.interface.steps import ModelOutput
 
 
 def model_output(
-    circuit: GraphBuilder, batching: Batching, name: str, value: Any
+    builder: GraphBuilder, batching: Batching, name: str, value: Any
 ) -> tuple[ModelOutput, int | None]:
     """The output that has this value, and its batch axis. A sequence is stacked into one array."""
     value, columns = (value.scores, value.classes) if isinstance(value, ScoreMap) else (value, ())
@@ -30,7 +30,7 @@ def model_output(
     if not isinstance(value, Tensor):
         if batching.dynamic or value.dtype.kind == "O":
             raise Unsupported("does not depend on the model's inputs")
-        value = Tensor.of(circuit, circuit.elements.constant(value), value.dtype)
+        value = Tensor.of(builder, builder.elements.constant(value), value.dtype)
     batch = batching.rows
     ids = value.ids if value.clear is None else value.clear
     if batch > 1:
@@ -46,5 +46,5 @@ def model_output(
     if not all(np.array_equal(first, other) for other in others):
         raise MixesRows
     shape = tuple(size for i, size in enumerate(first.shape) if i != axis or size > 1)
-    source = circuit.select(first, shape) if value.clear is None else circuit.tail.select(first)
+    source = builder.select(first, shape) if value.clear is None else builder.tail.select(first)
     return ModelOutput(name, source, shape, plain(value.dtype).name, columns), axis

@@ -39,8 +39,8 @@ _OF_CONSTANTS = ("ConstantOfShape", "Range")
 class Walk:
     """One pass over a model. A layer is one of its nodes; a loop's body belongs to the loop."""
 
-    def __init__(self, circuit: GraphBuilder, model: onnx.ModelProto) -> None:
-        self.circuit = circuit
+    def __init__(self, builder: GraphBuilder, model: onnx.ModelProto) -> None:
+        self.builder = builder
         self.problems: list[Problem] = []
         self.unsound: set[str] = set()
         """The values that a refused node leads to."""
@@ -75,7 +75,7 @@ class Walk:
                 _without_unused_outputs(node, uses),
                 [values[name] if name else None for name in node.input],
                 versions,
-                self.circuit,
+                self.builder,
             )
             scope = {name: values[name] for name in reads if name in values}
             results = self._part(call, scope) if within_layer else self._layer(call, scope)
@@ -105,8 +105,8 @@ class Walk:
         try:
             results = self._lower(call, scope, within_layer=False)
         except TooLarge as error:
-            counts_rows = isinstance(error, TooManyValues) and self.circuit.batch > 1
-            rows = f", traced on {self.circuit.batch} rows," * counts_rows
+            counts_rows = isinstance(error, TooManyValues) and self.builder.batch > 1
+            rows = f", traced on {self.builder.batch} rows," * counts_rows
             raise TooLarge(f"{printable(node.op_type)} ({layer!r}){rows} {error}") from error
         except (Error, MemoryError):
             raise
@@ -120,20 +120,20 @@ class Walk:
                 results = [UNKNOWN] * len(node.output)
             else:
                 results = [self._stand_in(*k) if k else UNKNOWN for k in call.output_types()]
-        self.circuit.attribute_to(layer)
+        self.builder.attribute_to(layer)
         if follows_refusal or len(self.problems) > earlier:
             self.unsound.update(node.output)
         return results
 
     def _stand_in(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
         """Lets the walk go on, so that one message can list every problem."""
-        circuit = self.circuit
+        builder = self.builder
         check_size(shape)
-        start = circuit.elements.start[circuit.add(Input(shape=shape))]
+        start = builder.elements.start[builder.add(Input(shape=shape))]
         elements = start + np.arange(np.prod(shape, dtype=int)).reshape(shape)
-        if shape[:1] == (circuit.batch,):
+        if shape[:1] == (builder.batch,):
             elements = np.broadcast_to(elements[0], shape)
-        return Tensor.of(circuit, adopt_constants(ids_of(elements, 0), circuit.batch), dtype)
+        return Tensor.of(builder, adopt_constants(ids_of(elements, 0), builder.batch), dtype)
 
     def _lower(self, call: Call, scope: Mapping[str, Any], within_layer: bool) -> list[Any]:
         node = call.node

@@ -109,15 +109,15 @@ def convolve(
     """`scale` has a factor for each output pixel."""
     if x.shape[1] != weight.shape[1] * groups or len(weight) % groups:
         raise ValueError(f"it takes {weight.shape[1] * groups} channels and is given {x.shape[1]}")
-    circuit = x.circuit
-    lane = circuit.lane(x.ids.reshape(len(x.ids), -1))
+    builder = x.builder
+    lane = builder.lane(x.ids.reshape(len(x.ids), -1))
     # Several images in one row, such as the frames of a clip, become more groups.
     factor = window.convolution(np.concatenate([weight] * lane.count), groups * lane.count)
     block = (len(weight), *factor.output_shape[1:])
     after = [] if scale is None else [Gather.scale(np.tile(scale.ravel(), len(factor.weight)))]
     offsets = np.broadcast_to(along(numbers(bias), 0, len(block)), (lane.count, *block))
-    node = circuit.convolution(lane.elements[0], factor, after, offsets)
-    return Tensor.of(circuit, circuit.ids(node, lane, block), x.dtype)
+    node = builder.convolution(lane.elements[0], factor, after, offsets)
+    return Tensor.of(builder, builder.ids(node, lane, block), x.dtype)
 
 
 def conv_of(call: Call, x: Tensor, weight: NDArray[Any], bias: NDArray[Any] | float) -> Tensor:

@@ -31,7 +31,7 @@ def _staged(x: Cells, stage: Normalize | Tokenize) -> Cells:
 
 def _require_one_row(call: Call, reason: str) -> None:
     """The model is then read again, for one row at a time."""
-    if call.circuit.batch > 1:
+    if call.builder.batch > 1:
         raise Unsupported(f"{reason}, so that rows change each other; export it for one row")
 
 
@@ -104,7 +104,7 @@ def count_tokens(call: Call) -> list[Any]:
         weights[indexes] = given
         if (weights[indexes] != given).any():
             raise Unsupported("weighs two grams of one output differently")
-    return [Counts(call.circuit, np.dtype(np.float32), step, rows[..., 0], weights)]
+    return [Counts(call.builder, np.dtype(np.float32), step, rows[..., 0], weights)]
 
 
 def _grams(pool: list[str], starts: list[int]) -> list[tuple[str, ...]]:

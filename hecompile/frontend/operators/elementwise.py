@@ -152,7 +152,7 @@ def total(call: Call) -> Value:
 def extreme(call: Call) -> Value:
     name = call.node.op_type
     tensors = [x for x in call.inputs if isinstance(x, Tensor)]
-    if len(tensors) > 2 and all(x.term for x in tensors):
+    if len(tensors) > 2 and all(x.expression for x in tensors):
         tensors = [(maximum if name == "Max" else minimum)(encrypted(stack(tensors, -1)))]
     constants = [x for x in call.inputs if not isinstance(x, Tensor)]
     result: Value = reduce(lambda a, b: apply(name, a, b), [*tensors, *constants])
@@ -192,7 +192,7 @@ def equal(call: Call) -> Value:
     if x is other:
         return subtract(1.0, is_nan(x)).astype(bool)
     if isinstance(other, np.ndarray) and other.dtype.kind in "OU":
-        other = call.circuit.tail.codes(other)
+        other = call.builder.tail.codes(other)
     elif (
         x.dtype.kind in "iu" and not isinstance(other, Tensor) and is_public(other) and is_input(x)
     ):

@@ -49,7 +49,7 @@ def _flags(x: Tensor | Cells, values: NDArray[Any], strict: bool) -> Tensor:
 
 
 def _is_result(x: Tensor) -> bool:
-    return x.term is None or x.scores
+    return x.expression is None or x.scores
 
 
 def _are_labels(table: NDArray[Any]) -> bool:

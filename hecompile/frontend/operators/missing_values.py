@@ -19,14 +19,14 @@ _FLAGS = "Flags that the client computes from an input; else a part of a functio
 
 
 def is_nan(x: Tensor) -> Value:
-    if x.dtype.kind in "biuO" or x.term is None or (x.scores and not _is_partial(x)):
+    if x.dtype.kind in "biuO" or x.expression is None or (x.scores and not _is_partial(x)):
         return np.zeros(x.shape, bool)
     return apply("IsNaN", x, function=np.isnan).astype(bool)
 
 
 def _is_partial(x: Tensor) -> bool:
     """Whether `x` is a function that is not finite everywhere, such as a logarithm."""
-    return bool(x.term and x.term.parent and Formula(x.term).labels & PARTIAL)
+    return bool(x.expression and x.expression.parent and Formula(x.expression).labels & PARTIAL)
 
 
 @operator("IsNaN", _FLAGS)
@@ -61,4 +61,4 @@ def imputer(call: Call) -> Value:
 
     result = apply("Impute", x, fillers, function=filled)
     # On its own it turns into a linear map, and polynomials of it stay exact.
-    return detached(result) if x.term and x.term.polynomial else result
+    return detached(result) if x.expression and x.expression.polynomial else result

@@ -147,7 +147,7 @@ def recurrent(call: Call) -> list[Any]:
         state = [zeros if s is None else s[:, d] if batch_first else s[d] for s in starts]
         outputs: list[Value] = [zeros] * x.shape[0]
         backward = d == 1 or call.get("direction") == "reverse"
-        for done in call.circuit.unrolled(length):
+        for done in call.builder.unrolled(length):
             t = length - 1 - done if backward else done
             state = [detached(value) for value in step(cell, x[t], state)]
             outputs[t] = state[0]

@@ -34,7 +34,7 @@ class Call:
     inputs: Sequence[Any]
     """A `Value`, a list of them for a sequence, or None for an input left out."""
     opsets: Mapping[str, int]
-    circuit: GraphBuilder
+    builder: GraphBuilder
 
     @property
     def opset(self) -> int:

@@ -139,7 +139,7 @@ def _pointwise(function: Callable[..., Cell], dtype: np.dtype[Any], *operands: A
     distinct, at = np.unique(np.reshape(places, (len(places), -1)).T, axis=0, return_inverse=True)
     choices = [x.cells if isinstance(x, Cells) else x.ravel().tolist() for x in operands]
     cells = (function(*(c[i] for c, i in zip(choices, row, strict=True))) for row in distinct)
-    return Cells(operands[0].circuit, dtype, ids_of(at.reshape(rows.shape), rows), tuple(cells))
+    return Cells(operands[0].builder, dtype, ids_of(at.reshape(rows.shape), rows), tuple(cells))
 
 
 _ON_CELLS: dict[str, _Rule] = {

@@ -32,14 +32,13 @@ def sum_of_leaves(
     compared, signs = _comparisons(ensemble, list(numbers))
     features, picks = np.unique([feature for feature, _, _ in compared], return_inverse=True)
 
-    circuit, x = call.circuit, call.tensor()
-    lane = circuit.lane(np.atleast_2d(x.ids))
-    origin = circuit.origin
+    builder, x = call.builder, call.tensor()
+    lane = builder.lane(np.atleast_2d(x.ids))
 
     def linear(source: str, matrix: Matrix, offsets: Floats) -> str:
         factor = Gather(sparse.csr_array(sparse.block_diag([matrix] * lane.count)))
         shape, offsets = (*lane.shape, len(offsets)), np.tile(offsets, lane.count)
-        return circuit.add(Linear(source, (factor,), offsets, shape=shape, origin=origin))
+        return builder.add(Linear(source, (factor,), offsets, shape=shape))
 
     function = Comparisons(
         np.tile([cut.value for _, cut, _ in compared], lane.count).astype(np.float64),
@@ -48,16 +47,16 @@ def sum_of_leaves(
         "float64" if x.dtype == np.float64 else "float32",
         ensemble.has_missing_branch,
     )
-    name = circuit.select(lane.elements[0][:, features], (*lane.shape, len(features)))
+    name = builder.select(lane.elements[0][:, features], (*lane.shape, len(features)))
     name = linear(name, Gather.select(picks, len(features)).weight, np.zeros(len(picks)))
-    shape = circuit.nodes[name].shape
-    name = circuit.add(Function(name, function, "comparison", shape=shape, origin=origin))
+    shape = builder.nodes[name].shape
+    name = builder.add(Function(name, function, "comparison", shape=shape))
     name = linear(name, signs, np.array([condition.last for _, condition in numbers], np.float64))
     name = linear(name, failing, -failing.sum(axis=1))
-    shape = circuit.nodes[name].shape
-    name = circuit.add(Function(name, none_fails, "rule", shape=shape, origin=origin))
+    shape = builder.nodes[name].shape
+    name = builder.add(Function(name, none_fails, "rule", shape=shape))
     name = linear(name, weights, (bias.reshape(-1, leaves.shape[1]) + base).ravel())
-    return Tensor.of(circuit, circuit.ids(name, lane, (len(bias),)), np.float32)
+    return Tensor.of(builder, builder.ids(name, lane, (len(bias),)), np.float32)
 
 
 def _weighted_rules(
