@@ -24,7 +24,7 @@ class Direction:
     def encode(self, rows: Floats) -> Floats:
         vectors = rows[:, self.columns]
         norms = np.linalg.norm(vectors, self.order, axis=2, keepdims=True)
-        values = np.concatenate([vectors / np.where(norms, norms, 1), norms == 0], axis=2)
+        values: Floats = np.concatenate([vectors / np.where(norms, norms, 1), norms == 0], axis=2)
         return values.reshape(len(rows), self.columns.size + len(self.columns))
 
     def bounds(self, low: Floats, high: Floats) -> Bounds:
