@@ -59,7 +59,7 @@ def align(channel: Channel, ids: Sequence[str]) -> Indices:
 
 
 def _are_common(channel: Channel, names: list[bytes], count: int) -> list[bool]:
-    secret = sampling.seed()
+    secret, shuffle = sampling.seed(), sampling.seed()
 
     def blind(points: Sequence[bytes]) -> list[bytes]:
         try:
@@ -67,8 +67,8 @@ def _are_common(channel: Channel, names: list[bytes], count: int) -> list[bool]:
         except CryptoError as error:
             raise ServiceError("the other party sent a point that is not in the group") from error
 
-    # Sent in the order of their hashes under our secret, points say nothing of the ids' order.
-    order = sorted(range(len(names)), key=lambda at: hashlib.sha256(secret + names[at]).digest())
+    # Sent in the order of secret hashes, points say nothing of the ids' order.
+    order = sorted(range(len(names)), key=lambda at: hashlib.sha256(shuffle + names[at]).digest())
     theirs, ours, step = set[bytes](), list[bytes](), _PER_MESSAGE
     with ThreadPoolExecutor(available_cores()) as pool:
 

@@ -46,7 +46,7 @@ def drop_low_bits(party: Party, x: Words, shift: int) -> Words:
     """
     if party.index:
         return x >> np.uint64(shift)
-    return (x >> np.uint64(shift)) + (low_bits(x, shift) != 0)
+    return np.asarray((x >> np.uint64(shift)) + (low_bits(x, shift) != 0))
 
 
 def truncate(

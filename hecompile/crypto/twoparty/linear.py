@@ -242,11 +242,14 @@ def _embedded(ring: Ring, digits: list[tuple[NDArray[Any], int]]) -> Polynomials
 def _scaled(packing: Packing, rows: Words, inputs: slice) -> Polynomials:
     """Some blocks of shares, each times the modulus Q over `2**bits`, rounded.
 
-    That is `(Q * x - rest) / 2**bits` for the centred remainder `rest`, and `Q * x` vanishes.
+    That is `(Q * x - rest) / 2**bits` for a remainder `rest`, and `Q * x` vanishes. Rounding at
+    random keeps the errors of equal shares from adding up to more than the flooding hides.
     """
     ring, bits, r, i = packing.ring, packing.bits, packing.block_rows, packing.block_inputs
     count, modulus = inputs.stop - inputs.start, prod(ring.primes)
-    block = signed(rows[:, i * inputs.start : i * inputs.stop] * np.uint64(modulus % 2**64), bits)
+    multiples = rows[:, i * inputs.start : i * inputs.stop] * np.uint64(modulus % 2**64)
+    dither = low_bits(random_words(*multiples.shape), bits)
+    block = (low_bits(multiples + dither, bits) - dither).view(np.int64)
     rests = _padded(_padded(block, r, count * i).T.reshape(count, i * r), count, ring.degree)
     factor = -pow(2, -bits, modulus)
     if bits <= EMBED_BITS:

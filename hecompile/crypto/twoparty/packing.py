@@ -15,14 +15,15 @@ from hecompile.crypto.ring.ring import Ring
 from hecompile.errors import OptionError
 
 STATISTICAL_BITS = 40
-"""The flooding is this many bits wider than the deviation of the noise that it hides."""
+"""The flooding is this many bits wider than the deviation of the noise that it hides, so each
+value of a reply is within a statistical distance of 2**-40 of one that no weight has touched."""
 REPLY_MARGIN = 10
 """A reply keeps this many bits below its values. Rounding to them errs by a deviation of at most
 22 units, and a quarter of their range, 256, is left for that."""
 MOST_BITS = 64 - REPLY_MARGIN
 
 _RINGS = ((4096, (48, 48)), (4096, (35, 35, 35)), (8192, (48, 48, 48)), (8192, (48, 48, 48, 48)))
-_ERROR_VARIANCE = 10.5 + 1 / 6  # a fresh error, and the rounding of both shares
+_ERROR_VARIANCE = 10.5 + 1 / 2  # a fresh error, and the rounding of both shares
 _BYTES_A_TRANSFORMED_WORD = 0.5  # what encoding weights costs, weighed against traffic
 
 

@@ -121,7 +121,8 @@ class SocketChannel(Channel):
         else:
             self._protocol.receive_eof()
         protocol = self._protocol
-        self._has_ended = not data or bool(protocol.parser_exc or protocol.close_rcvd)
+        causes = (protocol.handshake_exc, protocol.parser_exc, protocol.close_rcvd)
+        self._has_ended = not data or any(causes)
         for event in protocol.events_received():
             self._events.append(event)
             self._backlog += _size(event)
