@@ -14,8 +14,6 @@ from hecompile.federated.polling import RoundError
 from hecompile.runtime.http import protocol
 
 with needing("parties"):
-    import httpx  # noqa: F401
-
     from hecompile.runtime.http.channel import Channel, Reply, _reason
 
 _SECONDS_BETWEEN_TRIES = 0.1

@@ -24,6 +24,7 @@ with needing("parties"):
 KEY_BYTES = 32
 MOST_MEMBERS = 1000
 NAME = r"[A-Za-z0-9_-]{1,40}"
+TABLES = ("members", "average", "train", "program")
 
 
 class _IdentityFile(StoredFile):
@@ -105,6 +106,8 @@ class Members:
                 raise OptionError("it needs `threshold = NUMBER`, and then a table [members]")
             if strays := [name for name, table in tables.items() if not isinstance(table, dict)]:
                 raise OptionError(f"`{strays[0]}` belongs in a table, such as [average]")
+            if unknown := sorted(set(tables) - set(TABLES)):
+                raise OptionError(f"[{unknown[0]}] is none of its tables: {', '.join(TABLES)}")
             return cls({name: _key(name, text) for name, text in listed.items()}, threshold, tables)
         except (ValueError, OptionError) as error:
             raise FileError(f"{path} is not a valid members file: {error}") from error

@@ -1,5 +1,8 @@
 """`federated.average`, against numpy."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy import optimize, stats
@@ -50,13 +53,19 @@ def test_multi_krum_rejects_updates_of_an_ordinary_size_that_point_elsewhere():
     np.testing.assert_allclose(result.mean, np.delete(values, [0, 6], 0).mean(0), atol=1e-8)
 
 
+def test_many_long_updates_are_each_judged_on_every_value():
+    values = updates(14, 17 * 4096 + 5)
+    values[2, 0] = values[13, -1] = 5
+    assert federated.average(values, 3, clip=1.0, unclipped=[2, 13]).rejected == [2, 13]
+
+
 def test_multi_krum_scores_by_the_nearest_neighbours():
     points = np.array([0, 1, 2, 3, 4, 50, 50.5])[:, None]  # The last two vouch for each other.
     assert screening.multi_krum(points, 2) == [5, 6]
 
 
 def test_the_projections_entries_have_odds_of_one_two_one():
-    first, other = (screening.vectors(bytes(32), slice(0, 2), group) for group in (0, 1))
+    first, other = (screening.vectors(bytes(32), slice(0, 8), group) for group in (0, 1))
     counts = np.bincount(first.ravel().astype(int) + 1)
     assert stats.chisquare(counts, first.size * np.array([0.25, 0.5, 0.25])).pvalue > 1e-3
     assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.01
@@ -131,3 +140,10 @@ def test_bad_options_are_named(options, message):
 def test_bad_updates_are_named(values, message):
     with pytest.raises(hecompile.Error, match=message):
         federated.average(values)
+
+
+def test_the_manuals_example_runs():
+    page = (Path(__file__).parents[2] / "docs/federated.md").read_text()
+    code = re.search(r"(?s)```python\n(.*?)```", page)[1]
+    assert "assert" in code
+    exec(code, {})

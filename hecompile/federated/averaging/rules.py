@@ -52,11 +52,9 @@ class Rules(Record, frozen=True, kw_only=True):
 
     @classmethod
     def of_file(cls, members: Members) -> Self:
-        if typos := {name for name in members.tables if name.lower().startswith("av")} - {
-            "average"
-        }:
-            raise OptionError(f"the members file's table is [average], not [{typos.pop()}]")
         table = members.tables.get("average", {})
+        if "threshold" in table:
+            raise OptionError("the threshold belongs at the top of the members file")
         return cls.of(len(members.keys), {**table, "threshold": members.threshold})
 
     @property

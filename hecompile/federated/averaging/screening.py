@@ -27,7 +27,8 @@ from hecompile.federated.messages import digest
 NORM_SLACK = 1.5
 """An honest norm is overestimated by this much about once in twenty million times."""
 
-_GROUP = 16  # vectors that are drawn together
+_GROUP = 4  # vectors that are drawn together
+_UPLOADS_AT_ONCE = 12  # that share the vectors while those are in the cache
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)).reshape(256, 4, 2).astype(np.float64)
 _ENTRIES_OF_BYTE = _BITS[..., 0] - _BITS[..., 1]
 
@@ -47,26 +48,35 @@ def project(plan: Plan, key: PublicKey, uploads: Sequence[Upload], seed: bytes) 
     """
     context, primes = plan.context, plan.primes
     result = encrypt(key, np.zeros((len(uploads) * PROJECTIONS, DEGREE)))
-    basis = context.arithmetic.tables.basis(primes)
 
-    def draw(some: slice, group: int) -> Floats:
+    def draw(some: slice, plains: Floats, group: int) -> None:
         entries = vectors(seed, some, group)
-        stack = context.device.empty(len(entries), 1, len(primes), DEGREE)
-        context.arithmetic.embed(stack, entries, primes)
-        return stack
+        context.arithmetic.embed(plains[group * len(entries) :][: len(entries)], entries, primes)
 
-    def add(some: slice, groups: list[Floats], index: int) -> None:
-        parts = (uploads[index].bodies, uploads[index].masks)
-        source = Ciphertext.of(*(plan.unpacked(part, plan.count, some) for part in parts))
-        terms, starts = np.arange(len(groups[0])), np.arange(_GROUP + 1) * len(source)
-        pairs = np.stack([terms % len(source), terms], axis=1)
-        for at, group in enumerate(groups):
-            out = result.stack[index * PROJECTIONS + at * _GROUP :][:_GROUP]
-            context.device.accumulate(out, source.stack, group, starts, pairs, False, basis)
+    def unpack(some: slice, source: Floats, item: tuple[int, Upload]) -> None:
+        (index, upload), count = item, some.stop - some.start
+        for part, content in enumerate((upload.bodies, upload.masks)):
+            own = source[index * count :][:count, part : part + 1]
+            own[...] = plan.unpacked(content, plan.count, some).stack
+
+    def multiply(out: Floats, source: Floats, plains: Floats, limb: int) -> None:
+        count, basis = len(plains) // PROJECTIONS, context.arithmetic.tables.basis((primes[limb],))
+        upload, vector, term = np.indices((len(source) // count, PROJECTIONS, count)).reshape(3, -1)
+        pairs = np.stack([upload * count + term, vector * count + term], axis=1)
+        out, source, plains = (x[:, :, limb : limb + 1] for x in (out, source, plains))
+        starts = np.arange(len(out) + 1) * count
+        context.device.accumulate(out, source, plains, starts, pairs, False, basis)
 
     for some in batches(context, plan.count):
-        groups = context.map(partial(draw, some), range(PROJECTIONS // _GROUP))
-        context.map(partial(add, some, groups), range(len(uploads)))
+        count = some.stop - some.start
+        plains = context.device.empty(PROJECTIONS * count, 1, len(primes), DEGREE)
+        context.map(partial(draw, some, plains), range(PROJECTIONS // _GROUP))
+        for first in range(0, len(uploads), _UPLOADS_AT_ONCE):
+            block = uploads[first : first + _UPLOADS_AT_ONCE]
+            source = context.device.empty(len(block) * count, 2, len(primes), DEGREE)
+            context.map(partial(unpack, some, source), enumerate(block))
+            out = result.stack[first * PROJECTIONS :][: len(block) * PROJECTIONS]
+            context.map(partial(multiply, out, source, plains), range(len(primes)))
     return result
 
 

@@ -15,6 +15,7 @@ from hecompile.crypto.ring.polynomials import Polynomials
 from hecompile.errors import Error
 
 _WHOLE_BUDGET = 1 + 1e-9
+_NAMING_VALUES = 32
 
 
 class RefusalError(Error):
@@ -52,7 +53,10 @@ def check_claim(all_are_new: bool, spent: float) -> None:
 
 
 def names_of(masks: Polynomials) -> list[bytes]:
-    """A name for each polynomial, which it keeps when negated or stripped of its last primes."""
-    prime = masks.primes[0]
-    residues = (np.abs(item[0, 0]) for item in masks.stack)
-    return [hashlib.sha256(np.minimum(r, np.abs(prime - r)).data).digest() for r in residues]
+    """A name for each polynomial, which it keeps when negated or stripped of its last primes.
+
+    A few values tell uniform polynomials apart, and a shared name can only cause a refusal.
+    """
+    sizes = np.abs(masks.stack[:, 0, 0, :_NAMING_VALUES])
+    sizes = np.minimum(sizes, np.abs(masks.primes[0] - sizes))
+    return [hashlib.sha256(own.tobytes()).digest() for own in sizes]

@@ -12,7 +12,7 @@ from hecompile.crypto.ring.polynomials import Polynomials
 from hecompile.crypto.ring.ring import MAX_TERMS, Primes
 from hecompile.crypto.rlwe.ciphertext import Ciphertext
 from hecompile.crypto.rlwe.samples import errors
-from hecompile.crypto.rlwe.threshold import uniform
+from hecompile.crypto.rlwe.threshold import share_wire, uniform
 from hecompile.crypto.rlwe.threshold.flooding import STATISTICAL_BITS
 from hecompile.crypto.rlwe.threshold.ledger import names_of
 from hecompile.crypto.rlwe.threshold.sharing import KeyShare, total
@@ -50,13 +50,13 @@ def refresh_share(
             f"a refresh of {value_bits}-bit values needs a modulus of {needed} bits, and the "
             f"ciphertext has {masks.modulus.bit_length()} left; refresh it sooner"
         )
-    summand, names = key.summand(quorum, new), names_of(masks)
-    key.ledger.claim(names, 0)
+    summand = key.summand(quorum, new)
+    key.ledger.claim(names_of(masks), 0)
     blind = uniform.bounded(context, 1 << value_bits + STATISTICAL_BITS, count, new)
     decrypting = errors(context, count, old) - blind.modulo(old)
     decrypting.add_product(masks, summand.modulo(old))
     encrypting = errors(context, count, new) + blind
-    encrypting.add_product(_new_masks(masks, names, new), -summand)
+    encrypting.add_product(_new_masks(masks, new), -summand)
     return RefreshShare(decrypting, encrypting)
 
 
@@ -66,14 +66,12 @@ def refreshed(ciphertext: Ciphertext, shares: Sequence[RefreshShare]) -> Ciphert
     encrypting = total(share.encrypting for share in shares)
     blinded = bodies + total(share.decrypting for share in shares)
     new = encrypting.primes
-    return Ciphertext.of(
-        _lifted(blinded, new) + encrypting, _new_masks(masks, names_of(masks), new)
-    )
+    return Ciphertext.of(_lifted(blinded, new) + encrypting, _new_masks(masks, new))
 
 
-def _new_masks(masks: Polynomials, names: list[bytes], primes: Primes) -> Polynomials:
+def _new_masks(masks: Polynomials, primes: Primes) -> Polynomials:
     """Derived from the old ones, so that nobody chooses them and none serves twice."""
-    seed = hashlib.sha256(b"".join([b"refresh", *names])).digest()
+    seed = hashlib.sha256(b"refresh" + share_wire.pack(masks).tobytes()).digest()
     return uniform.from_seed(masks.context, seed, len(masks), primes)
 
 
