@@ -1,9 +1,10 @@
 """The command that fills the kernel cache ahead of the first run."""
 
+from contextlib import suppress
 from importlib import import_module
 
 from hecompile.cli.terminal import say, showing_progress
-from hecompile.errors import FileError
+from hecompile.errors import FileError, ResourceError
 
 _MODULES_WITH_KERNELS = (
     "hecompile.crypto.rlwe.encryption",
@@ -11,6 +12,10 @@ _MODULES_WITH_KERNELS = (
     "hecompile.backends.ckks.layout.diagonals",
 )
 """Importing these defines every routine."""
+_OPTIONAL_MODULES = tuple(
+    f"hecompile.crypto.twoparty.{name}" for name in ("comparison", "tables", "linear")
+)
+"""These need the extra `parties`."""
 
 
 def warm() -> None:
@@ -24,6 +29,9 @@ def warm() -> None:
 
     for module in _MODULES_WITH_KERNELS:
         import_module(module)
+    with suppress(ResourceError):
+        for module in _OPTIONAL_MODULES:
+            import_module(module)
     with showing_progress():
         for compiled in track(ROUTINES, "Compiling kernels"):
             compiled()
