@@ -47,5 +47,5 @@ $(VENV)/.gpu: pyproject.toml | $(BIN)/python
 # concrete-python imports torch; naming a version keeps pip from taking the newest CUDA build.
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dev,serve,parties,cluster,tfhe,cuda]'
+	$(BIN)/pip install --quiet --editable '.[dev,serve,parties,flower,cluster,tfhe,cuda]'
 	touch $@

@@ -10,6 +10,8 @@ SECTIONS = {
     "unusual": "unusual_rows:run",
     "trees": "trees:run",
     "boosting": "boosting:run",
+    "averaging": "averaging:run",
+    "averaging-growth": "averaging:growth",
     "peak": "peak:run",
     "families": "families:run",
     "commands": "commands:run",

@@ -8,7 +8,16 @@ from typing import Annotated
 
 import typer
 
-from hecompile.cli import boosting, checking, compiling, inspecting, network, parties, warm
+from hecompile.cli import (
+    boosting,
+    checking,
+    committee,
+    compiling,
+    inspecting,
+    network,
+    parties,
+    warm,
+)
 from hecompile.cli.signals import unwind_on_signals
 from hecompile.cli.terminal import say
 from hecompile.errors import DivergenceError, Error, OptionError
@@ -41,6 +50,7 @@ app = typer.Typer(
 )
 for _name, _command in _COMMANDS.items():
     app.command(_name)(_command)
+app.add_typer(committee.commands, name="committee")
 
 
 def _print_version(asked: bool) -> None:
@@ -88,7 +98,7 @@ def run(arguments: list[str]) -> int:
 
 def _with_command(arguments: list[str]) -> list[str]:
     """`hecompile MODEL.onnx` is short for `hecompile compile MODEL.onnx`."""
-    if not arguments or arguments[0] in (*_COMMANDS, "-h", "--help", "--version"):
+    if not arguments or arguments[0] in (*_COMMANDS, "committee", "-h", "--help", "--version"):
         return arguments
     is_mistyped_command = arguments[0].isalpha() and not os.path.exists(arguments[0])
     return arguments if is_mistyped_command else ["compile", *arguments]

@@ -14,7 +14,7 @@ from hecompile.federated.polling import RoundError
 from hecompile.runtime.http import protocol
 
 with needing("parties"):
-    from hecompile.runtime.http.channel import Channel, Reply, _reason
+    from hecompile.runtime.http.channel import Channel, Reply, reason_in
 
 _SECONDS_BETWEEN_TRIES = 0.1
 
@@ -71,9 +71,9 @@ class _Calls:
             else:
                 if reply.status in (200, 204):
                     return reply
-                problem = f"{url} answered {reply.status}: {_reason(reply.content)}"
+                problem = f"{url} answered {reply.status}: {reason_in(reply.content)}"
                 if reply.status == letters.OVER and number:
-                    raise RoundError(f"the round is over: {_reason(reply.content)}")
+                    raise RoundError(f"the round is over: {reason_in(reply.content)}")
                 if reply.status == letters.OVER:  # The next round's coordinator may follow.
                     ended = "; a round there had just ended"
                 elif reply.status != protocol.BUSY:

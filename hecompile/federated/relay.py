@@ -29,7 +29,7 @@ with needing("parties"):
 
     from hecompile.runtime.http.access import Access
     from hecompile.runtime.http.idle import ImpatientProtocol
-    from hecompile.runtime.http.service import _listen
+    from hecompile.runtime.http.service import listen
 
 _GLANCE_SECONDS, _FAREWELL_SECONDS = 0.01, 0.2
 _SPARE_CONNECTIONS = 256
@@ -79,7 +79,7 @@ class Relay:
         )
         with disk.explaining(f"load the TLS certificate {chosen.certificate} and its PEM key"):
             config.load()
-        self._server, self._socket = uvicorn.Server(config), _listen(chosen.host, chosen.port)
+        self._server, self._socket = uvicorn.Server(config), listen(chosen.host, chosen.port)
         self._thread = threading.Thread(target=self._server.run, args=[[self._socket]], daemon=True)
         host = f"[{chosen.host}]" if ":" in chosen.host else chosen.host
         self.url = f"http{'s' * bool(chosen.certificate)}://{host}:{self._socket.getsockname()[1]}"

@@ -89,6 +89,18 @@ def parties():
             (_, chosen, _), (pairs, _, _) = transfer(link), theirs.get(timeout=60)
     assert chosen == [pairs[0][0], pairs[1][1]]
 
+    from hecompile import federated
+    from hecompile.federated import attendance, relay  # noqa: F401
+
+    private = federated.average(np.zeros((3, 1000)), clip=1.0, epsilon=8)
+    assert 0.8 < private.mean.std() / private.noise < 1.2
+
+
+def flower():
+    from hecompile.federated.flower import EncryptedAveraging, Strategy
+
+    assert issubclass(EncryptedAveraging, Strategy)
+
 
 def cuda():
     """Needs no card: a kernel is compiled down to machine code."""

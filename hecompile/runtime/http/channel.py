@@ -76,7 +76,7 @@ class Channel:
         """The content of the answer, after waiting out a busy server and sending a key it lacks."""
         deadline, pause = time.monotonic() + self._timeout, 0.01
         while (reply := self.exchange(method, route, body)).status not in (200, 204):
-            problem = f"{self.url} answered {reply.status}: {_reason(reply.content)}"
+            problem = f"{self.url} answered {reply.status}: {reason_in(reply.content)}"
             lacks_key = upload_key and reply.status == protocol.UNKNOWN_KEY
             if not (lacks_key or reply.status in _PASSING):
                 raise (ReplacedError if reply.is_about_versions else ServiceError)(problem)
@@ -165,7 +165,7 @@ def _session(
         ) from error
 
 
-def _reason(reply: memoryview) -> str:
+def reason_in(reply: memoryview) -> str:
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         return str(json.loads(bytes(reply))["error"])
     return "it does not look like a hecompile server; check the address"

@@ -57,7 +57,7 @@ class Service:
         with disk.explaining(f"load the TLS certificate {chosen.certificate} and its PEM key"):
             config.load()
         self._server = uvicorn.Server(config)
-        self._socket = _listen(chosen.host, chosen.port)
+        self._socket = listen(chosen.host, chosen.port)
         self._thread = threading.Thread(target=self.run, name="hecompile-http", daemon=True)
         host = f"[{chosen.host}]" if ":" in chosen.host else chosen.host
         scheme = "https" if chosen.certificate else "http"
@@ -123,7 +123,7 @@ def _watched(source: Program | PathLike) -> WatchedFile:
     return WatchedFile(server_path(source))
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
