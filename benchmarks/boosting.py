@@ -28,7 +28,7 @@ CASES = [
     {"rows": 20_000, "bins": 256},
     {"rows": 50_000},
     {"rows": 1_000_000, "is_matched": True},
-    {"rows": 1_000_000, "is_matched": True, "link": (200, 20)},
+    {"rows": 1_000_000, "is_matched": True, "link": (200, 20), "trees": 1},
 ]
 
 
