@@ -8,7 +8,7 @@ Flower's telemetry is switched off on import, unless FLWR_TELEMETRY_ENABLED is s
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,7 @@ from hecompile.federated.averaging.member import Attempt, Member
 from hecompile.federated.averaging.rules import Rules
 from hecompile.federated.averaging.update import Update, shaped_like
 from hecompile.federated.journal import Journal
-from hecompile.federated.members import Identity, Members
+from hecompile.federated.members import MOST_MEMBERS, Identity, Members
 from hecompile.federated.messages import Declined, encode
 from hecompile.federated.polling import RoundError, log
 
@@ -47,6 +47,7 @@ MEMBERS_SETTING, IDENTITY_SETTING = "hecompile-members", "hecompile-identity"
 """In a node's configuration: the paths of its members file and its secret key."""
 
 _LETTER, _ORDERS, _STATE = "hecompile.letter", "hecompile.orders", "hecompile.state"
+_IN_THE_CLEAR = "sent its weights in the clear, for want of mods=[encrypted_averaging_mod]"
 
 
 class EncryptedAveraging(Strategy):  # type: ignore[misc]
@@ -64,7 +65,11 @@ class EncryptedAveraging(Strategy):  # type: ignore[misc]
         self._filed = None if members is None else Rules.of_file(Members.load(members))
         self.outcomes: dict[int, Outcome] = {}
         """Who was included and rejected in each round that gave a mean. They hold no mean."""
-        self._timeout = 3600.0
+        self._timeout, self._unprotected = 3600.0, set[int]()
+        fewest = self._filed.fewest_members if self._filed else _fewest_clients(options)
+        for least in ("min_train_nodes", "min_available_nodes"):  # Flower's own default is 2.
+            if hasattr(strategy, least):
+                setattr(strategy, least, max(getattr(strategy, least), fewest))
 
     def start(
         self,
@@ -86,7 +91,8 @@ class EncryptedAveraging(Strategy):  # type: ignore[misc]
     def configure_train(
         self, server_round: int, arrays: flwr.ArrayRecord, config: flwr.ConfigRecord, grid: Grid
     ) -> Iterable[flwr.Message]:
-        messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
+        sampled = self.strategy.configure_train(server_round, arrays, config, grid)
+        messages = [m for m in sampled if m.metadata.dst_node_id not in self._unprotected]
         self._grid, self._arrays = grid, arrays
         self._types = {m.metadata.dst_node_id: m.metadata.message_type for m in messages}
         if messages:
@@ -105,11 +111,12 @@ class EncryptedAveraging(Strategy):  # type: ignore[misc]
         if not self._types:
             return None, None
         trained = {str(reply.metadata.src_node_id): reply for reply in replies}
-        if any(r.has_content() and _LETTER not in r.content for r in trained.values()):
-            raise OptionError(
-                "a client sent its weights in the clear; give its ClientApp "
-                "mods=[encrypted_averaging_mod]"
-            )
+        for name, reply in trained.items():
+            if reply.has_content() and _LETTER not in reply.content:
+                log.warning("client %s %s; it is asked no more", name, _IN_THE_CLEAR)
+                self._unprotected.add(int(name))
+        if self._unprotected >= set(self._types):
+            raise OptionError(f"every client {_IN_THE_CLEAR}")
         greetings = [trained.values()]
 
         def exchange(requests: Mapping[str, bytes], largest: int) -> dict[str, Bytes]:
@@ -147,6 +154,14 @@ class EncryptedAveraging(Strategy):  # type: ignore[misc]
 
     def aggregate_evaluate(self, *arguments: Any, **named: Any) -> Any:
         return self.strategy.aggregate_evaluate(*arguments, **named)
+
+
+def _fewest_clients(options: dict[str, Any]) -> int:
+    """With whom the rules can be met. If no number will do, the rules' own flaw is raised."""
+    for clients in range(MOST_MEMBERS):
+        with suppress(OptionError):
+            return Rules.of(clients, options).fewest_members
+    return Rules.of(MOST_MEMBERS, options).fewest_members
 
 
 def encrypted_averaging_mod(

@@ -114,7 +114,9 @@ class Relay:
         with suppress(KeyError, ValueError):
             if is_signed(self._keys[name], signed, bytes.fromhex(signature)):
                 return
-        raise HTTPException(403, "the coordinator's members file does not list this name and key")
+        raise HTTPException(
+            403, "the members file there does not list this name and key, or the round is a new one"
+        )
 
     async def _give_session(self) -> fastapi.Response:
         return fastapi.Response(self._session, media_type=protocol.MEDIA_TYPE)
@@ -148,6 +150,9 @@ class Relay:
             with self._replied:
                 pending.reply = reply if pending.reply is None else pending.reply
                 self._replied.notify()
+        else:
+            async for _ in call.stream():  # A sender who is cut off would only try again.
+                pass
         return fastapi.Response(status_code=204)
 
 

@@ -78,7 +78,32 @@ def test_a_client_sends_no_weights_to_a_plain_strategy():
     assert len(grid.replies) == 4 and all(reply.has_error() for reply in grid.replies)
 
 
-def test_a_client_without_the_mod_stops_the_run():
+def test_a_client_without_the_mod_is_asked_no_more():
+    def all_but_one(message, context, call_next):
+        if context.node_id == 11:
+            return call_next(message, context)
+        return flower.encrypted_averaging_mod(message, context, call_next)
+
+    strategy = flower.EncryptedAveraging(FedAvg(fraction_evaluate=0))
+    start(strategy, grid := Grid(mods=[all_but_one]))
+    assert [outcome.included for outcome in strategy.outcomes.values()] == [["10", "12", "13"]] * 2
+    assert [reply.metadata.src_node_id for reply in grid.replies].count(11) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "fewest"),
+    [({}, 3), ({"threshold": 5}, 5), ({"defence": "multi-krum", "attackers": 2}, 7)],
+)
+def test_the_first_round_waits_for_enough_clients(options, fewest):
+    assert flower.EncryptedAveraging(FedAvg(), **options).strategy.min_train_nodes == fewest
+
+
+def test_bad_rules_are_named_at_once():
+    with pytest.raises(hecompile.OptionError, match="needs a clip"):
+        flower.EncryptedAveraging(FedAvg(), epsilon=1)
+
+
+def test_clients_without_the_mod_stop_the_run():
     with pytest.raises(hecompile.OptionError, match="in the clear"):
         start(flower.EncryptedAveraging(FedAvg(fraction_evaluate=0)), Grid(mods=[]))
 
