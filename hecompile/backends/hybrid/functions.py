@@ -1,0 +1,97 @@
+"""Elementwise functions. A hinge or a jump takes one comparison, and any other a table.
+
+A `Function` is opaque, so its kind is found by evaluating it all over its proven range.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hecompile.backends.hybrid.builder import Builder, Form, Register, Whole, are_whole, rounded
+from hecompile.backends.hybrid.values import Value
+from hecompile.circuits.hybrid.instructions import IsNegative
+from hecompile.common.arrays import Floats
+from hecompile.ir.graph import Function
+
+_EVEN_PROBES, _GEOMETRIC_PROBES = 33, 12
+_BISECTIONS = 80
+
+
+@dataclass(frozen=True, eq=False)
+class Hinge:
+    """`base + below * min(x, 0) + above * max(x, 0)`, as ReLU, PReLU and Abs are."""
+
+    base: Floats
+    below: Floats
+    above: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Jump:
+    """`below` where `x < edge`, and else `above`."""
+
+    edge: Floats
+    below: Floats
+    above: Floats
+
+
+def recognize(builder: Builder, node: Function, x: Value) -> Hinge | Jump | None:
+    """The function as one comparison, if that is all it is between the bounds of `x`."""
+    low, high = builder.bounds(x.form)
+    outward = np.geomspace(x.resolution, np.maximum(high, -low) + x.resolution, _GEOMETRIC_PROBES)
+    even = np.linspace(x.seen.unusual.min(), x.seen.unusual.max(), _EVEN_PROBES)
+    parts = [np.outer(even, np.ones(node.size)), outward, -outward, x.seen.examples, x.seen.usual]
+    is_exact = builder.is_exact(x.form) and are_whole(x.form.bias)
+
+    def at(points: Floats) -> Floats:
+        with np.errstate(all="ignore"):
+            return node.function(np.atleast_2d(points))
+
+    points = np.vstack([*parts, low, high]).clip(low, high)
+    values = at(points := np.rint(points) if is_exact else points)
+    base, left, right = at(np.outer([0, -1, 1], np.ones(node.size)))
+    with np.errstate(invalid="ignore"):
+        hinged = base + (base - left) * np.minimum(points, 0) + (right - base) * points.clip(0)
+    if np.isfinite(values).all() and np.allclose(hinged, values, rtol=1e-9, atol=0):
+        return Hinge(base, base - left, right - base)
+
+    below, above = values[-2:]
+    is_below = values == below
+    start = np.where(is_below, points, -np.inf).max(axis=0)
+    end = np.where(is_below, np.inf, points).min(axis=0)
+    if not (is_below | (values == above)).all() or (start > end).any() or is_below.all():
+        return None
+    end = np.minimum(end, high)
+    for _ in range(_BISECTIONS):
+        middle = np.rint((start + end) / 2) if is_exact else (start + end) / 2
+        stays = at(middle)[0] == below
+        start, end = np.where(stays, middle, start), np.where(stays, end, middle)
+    return Jump(end, below, above)
+
+
+def hinged(builder: Builder, x: Value, hinges: Sequence[Hinge]) -> Form:
+    base, below, above = np.hstack([[h.base, h.below, h.above] for h in hinges])
+    source = x.whole(builder)
+    if below.any():
+        source = builder.widened(source, x.seen.magnitude)
+    positive = Whole(builder.relu(source.register), source.unit)
+    builder.guard(positive, x.seen.unusual[1])
+    result: Form = positive.form * (above - below) + base
+    return result + source.form * below if below.any() else result
+
+
+def jumped(builder: Builder, x: Value, jumps: Sequence[Jump]) -> Form:
+    edge, below, above = np.hstack([[j.edge, j.below, j.above] for j in jumps])
+    form, unit = builder.aligned(x.form - edge, x.resolution)
+    # For a whole n, n + b < 0 exactly if n + floor(b) < 0.
+    whole = Form(rounded(form * (1 / unit)).matrices, np.floor(form.bias / unit))
+    result: Form = builder.of(negatives(builder, builder.wire(whole))) * (below - above) + above
+    return result
+
+
+def negatives(builder: Builder, source: int) -> int:
+    """A register that is 1 where the source is negative, and else 0."""
+    x = builder.registers[source]
+    flags = Register(np.zeros(len(x.low)), np.ones(len(x.low)), is_exact=True)
+    return builder.emit(IsNegative(source, x.bits, size=len(x.low)), flags)

@@ -1,0 +1,96 @@
+"""Dense layers and convolutions with whole weights, and products and maxima of shared values."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hecompile.backends.hybrid.builder import (
+    Builder,
+    Form,
+    Register,
+    Whole,
+    are_whole,
+    power_below,
+)
+from hecompile.backends.hybrid.values import Value
+from hecompile.circuits.hybrid.instructions import Multiply, Product
+from hecompile.common.arrays import Floats, Indices
+from hecompile.ir.factors import Convolution, Dense
+from hecompile.ir.tournament import rounds
+
+
+def weighted(
+    builder: Builder, factor: Dense | Convolution, x: Value, resolution: Floats
+) -> tuple[Form, Form]:
+    """The factor applied to `x`, within `resolution`; and `x` as it was rounded for that."""
+    weight, outputs = factor.weight, len(factor.weight)
+    if isinstance(factor, Dense):
+        groups, taps = 1, np.empty((0, 0), np.int64)
+        channel = np.arange(factor.input_size) % weight.shape[1]
+        filter_of = np.arange(factor.output_size) % outputs
+    else:
+        groups, taps = factor.groups, factor.windows[0, : weight[0, 0].size]
+        channel = np.arange(factor.input_size) // (factor.input_size // factor.input_shape[0])
+        filter_of = np.arange(factor.output_size) // (factor.output_size // outputs)
+    source = x.narrowed(builder, channel)
+    operand, members = builder.registers[source.register], np.bincount(channel)
+
+    # Each filter's unit keeps the error of its rounded weights a few times below the resolution.
+    units = source.unit[np.unique(channel, return_index=True)[1]].reshape(groups, 1, -1, 1)
+    real = weight.reshape(groups, outputs // groups, weight.shape[1], -1) * units
+    squares = (x.seen.deviation**2 + (x.seen.mean - x.form.bias) ** 2) / source.unit**2
+    length = np.sqrt((np.bincount(channel, squares) / members).sum() * real.shape[3] / groups)
+    unit = np.full(outputs, np.inf)
+    np.minimum.at(unit, filter_of, power_below(resolution / max(length, 1)))
+    if is_exact := operand.is_exact and are_whole(real):
+        unit = np.ones(outputs)
+    weights = np.rint(real.reshape(outputs, -1) / unit[:, None])
+
+    integral = replace(factor, weight=weights.reshape(weight.shape))
+    centre = integral.apply((operand.high + operand.low)[None] / 2)[0]
+    absolute = replace(integral, weight=np.abs(integral.weight))
+    radius = absolute.apply((operand.high - operand.low)[None] / 2)[0]
+    shape = groups, outputs // groups, weights.shape[1]
+    weight_bits = int(np.abs(weights).max()).bit_length()
+    step = Product(
+        source.register,
+        groups,
+        shape[2],
+        shape[1],
+        weight_bits,
+        builder.kept(taps),
+        size=len(centre),
+    )
+    result = Register(centre - radius, centre + radius, is_exact)
+    product = Whole(builder.emit(step, result, weights.reshape(shape)), unit[filter_of])
+    return product.form + factor.apply(x.form.bias[None])[0], source.form + x.form.bias
+
+
+def multiplied(builder: Builder, left: Value, right: Value, is_square: bool) -> Form:
+    second = builder.widened(right.whole(builder), right.seen.magnitude)
+    first = second if is_square else left.whole(builder)
+    if not is_square:
+        builder.guard(first, left.seen.magnitude)
+    product = multiplied_registers(builder, first.register, second.register)
+    return Whole(product, first.unit * second.unit).form
+
+
+def multiplied_registers(builder: Builder, left: int, right: int) -> int:
+    x, y = builder.registers[left], builder.registers[right]
+    corners = np.array([a * b for a in (x.low, x.high) for b in (y.low, y.high)])
+    low = np.clip(0, x.low, x.high) ** 2 if left == right else corners.min(axis=0)
+    step = Multiply(left, right, x.bits + 1, y.bits, size=len(low))
+    return builder.emit(step, Register(low, corners.max(axis=0), x.is_exact and y.is_exact))
+
+
+def maxima(builder: Builder, source: int, windows: Indices) -> int:
+    """The greatest of each window of a register, by `max(a, b) == b + relu(a - b)`."""
+    for pairs in rounds(windows):
+        x, bounds = builder.of(source), builder.registers[source]
+        left, right = pairs.left.ravel(), pairs.right.ravel()
+        lead = builder.relu(builder.wire(x[left] - x[right]))
+        source = builder.wire(x[right] + builder.of(lead))
+        winner = builder.registers[source]
+        winner.low = np.maximum(bounds.low[left], bounds.low[right])
+        winner.high = np.maximum(bounds.high[left], bounds.high[right])
+    return source

@@ -1,0 +1,85 @@
+"""How large each value of a graph is on rows: the source of its precision and its checked range."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Self
+
+import numpy as np
+
+from hecompile.common.arrays import Floats, Indices, Values
+from hecompile.ir.graph import Graph
+from hecompile.ir.interpreter import blocks, walk
+
+_UNLIKE = 256.0
+"""Elements whose sizes differ by this factor are different kinds of quantity."""
+_KEPT_ROWS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """For each element of a value. The last axis of every array counts the elements."""
+
+    mean: Floats
+    deviation: Floats
+    spread: Floats
+    """The deviation of a typical element of its node, which precision is measured against."""
+    usual: Floats
+    """`[2, size]`: the least and the greatest on ordinary rows."""
+    unusual: Floats
+    """The same on all rows, those that are unlike the ordinary ones included."""
+    examples: Floats
+    """A few ordinary rows."""
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(np.hstack([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+
+    def __getitem__(self, elements: Indices) -> Self:
+        return type(self)(*(getattr(self, f.name)[..., elements] for f in fields(self)))
+
+    @property
+    def magnitude(self) -> Floats:
+        return np.asarray(np.abs(self.unusual).max(axis=0))
+
+
+def observe(graph: Graph, usual: Values, unusual: Values) -> dict[str, Seen]:
+    sums: dict[str, Floats] = {}
+    extremes: dict[str, Floats] = {}
+    examples: dict[str, Floats] = {}
+    for block in blocks(graph, usual):
+        for name, value in walk(graph, block):
+            first = examples.setdefault(name, np.resize(value, (_KEPT_ROWS, value.shape[1])))[0]
+            moved = value - first
+            sums[name] = sums.get(name, 0) + np.array([moved.sum(0), np.square(moved).sum(0)])
+            extremes[name] = _widened(extremes.get(name, value), value)
+    widest = dict(extremes)
+    for block in blocks(graph, unusual):
+        for name, value in walk(graph, block):
+            widest[name] = _widened(widest[name], np.where(np.isfinite(value), value, np.nan))
+
+    rows, seen = len(next(iter(usual.values()))), {}
+    for name, (total, squares) in sums.items():
+        deviation = np.sqrt(np.maximum(squares / rows - (total / rows) ** 2, 0))
+        mean, spread = examples[name][0] + total / rows, _spread(deviation, widest[name])
+        seen[name] = Seen(mean, deviation, spread, extremes[name], widest[name], examples[name])
+    return seen
+
+
+def size_classes(sizes: Floats, factor: float = _UNLIKE) -> Floats:
+    """How far each size is from the median, in whole powers of `factor`. It is 1 for a zero."""
+    if not (is_set := sizes > 0).any():
+        return np.ones(len(sizes))
+    ratios = np.where(is_set, sizes / np.median(sizes[is_set]), 1)
+    return np.asarray(factor ** np.trunc(np.log(ratios) / np.log(factor)))
+
+
+def _widened(extremes: Floats, rows: Floats) -> Floats:
+    low = np.fmin(extremes.min(axis=0), np.fmin.reduce(rows))
+    return np.array([low, np.fmax(extremes.max(axis=0), np.fmax.reduce(rows))])
+
+
+def _spread(deviation: Floats, extremes: Floats) -> Floats:
+    magnitude = np.abs(extremes).max(axis=0)
+    varying = np.where(deviation > 1e-9 * magnitude, deviation, 0)
+    typical = np.median(varying[varying > 0]) if varying.any() else magnitude.max() or 1.0
+    return np.asarray(typical * np.maximum(size_classes(varying), 1))

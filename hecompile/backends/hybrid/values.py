@@ -1,0 +1,49 @@
+"""The graph's values while it is translated: each as a form, with what was seen of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hecompile.backends.hybrid.builder import Builder, Form, Whole
+from hecompile.backends.hybrid.statistics import Seen, size_classes
+from hecompile.common.arrays import Floats, Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    form: Form
+    seen: Seen
+    resolution: Floats
+    """The error that each element may have."""
+
+    @classmethod
+    def of(cls, builder: Builder, form: Form, seen: Seen) -> "Value":
+        """Elements that are provably far smaller than the others are kept as much finer."""
+        finer = np.minimum(size_classes(np.abs(builder.bounds(form)).max(axis=0)), 1)
+        return cls(form, seen, finer * seen.spread / 2.0**builder.precision)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Value"]) -> "Value":
+        if len(parts) == 1:
+            return parts[0]
+        form, seen = Form.stacked([p.form for p in parts]), Seen.joined([p.seen for p in parts])
+        return cls(form, seen, np.concatenate([part.resolution for part in parts]))
+
+    def __getitem__(self, elements: Indices) -> "Value":
+        return Value(self.form[elements], self.seen[elements], self.resolution[elements])
+
+    def whole(self, builder: Builder, groups: Indices | None = None) -> Whole:
+        return builder.whole(self.form, self.resolution, groups)
+
+    def narrowed(self, builder: Builder, groups: Indices | None = None) -> Whole:
+        """The value less its bias, in a register of any width, with no more bits than it needs."""
+        bias = self.form.bias
+        whole = builder.whole(self.form - bias, self.resolution, groups)
+        return builder.widened(whole, np.abs(self.seen.unusual - bias).max(axis=0))
+
+
+def split(form: Form, sizes: Sequence[int]) -> list[Form]:
+    """The inverse of stacking. Each part keeps only the registers that it reads."""
+    parts = (form[at] for at in np.split(np.arange(form.size), np.cumsum(sizes)[:-1]))
+    return [Form({s: m for s, m in part.matrices.items() if m.nnz}, part.bias) for part in parts]
