@@ -1,6 +1,6 @@
 """Two-party boosting in two processes on loopback, beside SecretFlow's SS-XGB.
 
-    python -m benchmarks.boosting ROWS [--trees 2] [--bins 16] [--link MEGABITS ROUND_TRIP_MS] [--matched]
+    python -m benchmarks.boosting ROWS [--link MEGABITS ROUND_TRIP_MS] [--matched] ...
 
 times one case and prints JSON. Each party has 5 of 10 columns, and trees have depth 4.
 """
