@@ -26,6 +26,7 @@ class Backend(StrEnum):
     auto = "auto"
     ckks = "ckks"
     tfhe = "tfhe"
+    hybrid = "hybrid"
 
 
 class Quantize(StrEnum):
@@ -85,7 +86,16 @@ def compile_model(
             help="What the outputs mean. Raw values are held to both promises.",
         ),
     ] = None,
-    backend: Annotated[Backend, typer.Option(help="The encryption scheme.")] = Backend.auto,
+    backend: Annotated[
+        Backend, typer.Option(help="The scheme. With hybrid, the client stays online.")
+    ] = Backend.auto,
+    reveal_activations: Annotated[
+        bool,
+        typer.Option(
+            "--reveal-activations",
+            help="With hybrid, the client computes the functions, and can learn the weights.",
+        ),
+    ] = False,
     quantize: Annotated[
         Quantize, typer.Option(help="Round the weights to powers of two.")
     ] = Quantize.none,
@@ -149,6 +159,7 @@ def compile_model(
             outputs=outputs or None,
             fixed=fixed,
             parameters_from=parameters_from,
+            reveal_activations=reveal_activations,
         )
     program.save(folder)
     if earlier:

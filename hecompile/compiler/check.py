@@ -53,6 +53,11 @@ def check(
         weights, mask = np.ones(len(answered)), attention_mask(kept)
         promise = Promise(meaning, expected, report.tolerance, weights, mask)
         clauses += _without_repeats(promise.clauses(found), meaning)
+        if (
+            program.server_program.is_interactive
+            and program.server_program.hybrid_client.hides_scores
+        ):
+            clauses = [clause for clause in clauses if clause.kind != "scores"]
         # The scores before an activation are our own reading of the model, which could be wrong.
         misread = probability_clauses(promise, meaning.read(exact))
         clauses += [clause for clause in misread if clause.lower_bound.max() > clause.limit]

@@ -19,6 +19,8 @@ from hecompile.runtime.report import LayerReport, Report
 _FEWEST_ROWS = 100
 _MOST_NAMED = 10
 _THIN_MARGIN = 1.1
+_SLOW_SECONDS = 5
+"""For one row. From here on, a summary points to the hybrid back end."""
 _RULE_OF_THREE = 3
 """If no prediction in n rows changed, fewer than 3 / n will, with 95% confidence."""
 
@@ -37,7 +39,7 @@ def with_report(program: Program, job: Job, model: Imported, backend_reason: str
 
 def describe(job: Job, result: Result, backend_reason: str) -> Report:
     figures, accuracy, options = result.lowered.figures, result.accuracy, job.options
-    named = ("ring_degree", "modulus_bits", "bootstraps", "lookups")
+    named = ("ring_degree", "modulus_bits", "bootstraps", "lookups", "rounds", "traffic_bytes")
     return Report(
         backend=result.lowered.backend,
         backend_reason=backend_reason,
@@ -115,6 +117,18 @@ def _cost_notes(job: Job, figures: Figures) -> Iterator[str]:
             "The model does not say whether its outputs are class scores or quantities, so they "
             "are held to both promises. Naming the task gives a cheaper program: pass --task "
             "classification or --task regression."
+        )
+    assert job.result
+    is_slow = figures.estimated_seconds > _SLOW_SECONDS * job.options.batch_size
+    if job.result.lowered.backend == "ckks" and (is_slow or figures.parameters["bootstraps"]):
+        yield (
+            "If the client can stay online, try --backend hybrid: it needs no polynomials, "
+            "bootstraps or evaluation key."
+        )
+    if job.options.reveal_activations:
+        yield (
+            "--reveal-activations gives the weights away: a client sees each layer's inputs and "
+            "outputs, and can solve for the weights."
         )
     if figures.larger_batch:
         rows, seconds = figures.larger_batch

@@ -16,10 +16,11 @@ from hecompile.runtime.program import Program, client_file
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "task": (None, "classification", "regression"),
-    "backend": ("auto", "ckks", "tfhe"),
+    "backend": ("auto", "ckks", "tfhe", "hybrid"),
     "quantize": ("none", "pow2"),
     "security": (128, 192, 256),
     "public_key": (None, True, False),
+    "reveal_activations": (False, True),
 }
 
 
@@ -40,10 +41,12 @@ class Options:
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """A number, text or nested list for each input that is a constant."""
     parameters_from: ClientProgram | None = None
+    reveal_activations: bool = False
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
         """Numbers of any type become Python's own, which a report can hold."""
+        given.setdefault("reveal_activations", False)
         for name, choices in _CHOICES.items():
             if not isinstance(given[name], str | Real | None) or given[name] not in choices:
                 raise _refusal(name, given[name], f"one of {', '.join(map(repr, choices))}")
@@ -66,7 +69,21 @@ class Options:
             raise OptionError(
                 "--quantize pow2 is for CKKS, and TFHE quantizes by itself; leave one of them out"
             )
+        _check_hybrid(given)
         return cls(**given)
+
+
+def _check_hybrid(given: Mapping[str, Any]) -> None:
+    if given["backend"] != "hybrid":
+        if given["reveal_activations"]:
+            raise OptionError("--reveal-activations is for --backend hybrid; pass both or neither")
+        return
+    for name, plain in {"quantize": "none", "security": 128, "public_key": None}.items():
+        if given[name] and given[name] != plain:
+            raise OptionError(
+                "a hybrid program has one client, 128-bit security and the model's own weights; "
+                f"leave out --{name.replace('_', '-')}, or choose another back end"
+            )
 
 
 def _is_number(value: Any) -> bool:

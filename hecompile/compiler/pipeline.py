@@ -15,14 +15,23 @@ from hecompile.compiler.lowering import lower_to_ckks, lower_to_tfhe
 from hecompile.compiler.options import Options
 from hecompile.compiler.start import restart_for_tfhe, start
 from hecompile.compiler.steps import fuse, hand_to_client, round_weights
-from hecompile.errors import AccuracyError, Error, ModelError
+from hecompile.errors import AccuracyError, Error, ModelError, ResourceError
 from hecompile.frontend import Imported, import_model
 from hecompile.runtime.program import Program
+
+
+def _lower_to_hybrid(job: Job) -> Job:
+    from hecompile.compiler.hybrid import lower_to_hybrid  # It needs the extra `parties`.
+
+    return lower_to_hybrid(job)
+
 
 _STEPS: dict[str, tuple[Callable[[Job], Job], ...]] = {
     "ckks": (hand_to_client, fuse, approximate, round_weights, lower_to_ckks),
     "tfhe": (hand_to_client, fuse, lower_to_tfhe),
+    "hybrid": (hand_to_client, _lower_to_hybrid),
 }
+_HYBRID = "If the client can stay online, try --backend hybrid, which approximates no function."
 
 
 def compile(
@@ -41,6 +50,7 @@ def compile(
     outputs: Sequence[str] | None = None,
     fixed: Mapping[str, Any] | None = None,
     parameters_from: Program | str | PathLike[str] | None = None,
+    reveal_activations: bool = False,
 ) -> Program:
     """Compile an ONNX model into a program that runs on encrypted inputs.
 
@@ -54,7 +64,8 @@ def compile(
             of its standard deviation. A model that cannot meet it is refused.
         task: "classification" or "regression". By default it follows from the model's outputs, and
             raw values are held to both promises.
-        backend: "ckks", "tfhe", or "auto": CKKS if that meets the tolerance, else TFHE.
+        backend: "ckks", "tfhe", or "auto": CKKS if that meets the tolerance, else TFHE. Or
+            "hybrid", which client and server compute together over a connection.
         quantize: "pow2" rounds the weights to signed powers of two.
         security: 128, 192 or 256 bits.
         public_key: Whether others may encrypt inputs with a public key. By default they may if
@@ -66,6 +77,8 @@ def compile(
         fixed: A value for each input that is to be a constant, such as a sample rate.
         parameters_from: An earlier program, whose parameters to keep if they will do, so that its
             clients' keys stay good.
+        reveal_activations: With "hybrid", have the client compute the functions in the clear,
+            which is cheaper and lets it work out the weights.
     """
     options = Options.checked(
         input_range=input_range,
@@ -80,6 +93,7 @@ def compile(
         outputs=outputs,
         fixed=fixed,
         parameters_from=parameters_from,
+        reveal_activations=reveal_activations,
     )
     announce("Reading the model")
     imported = import_model(
@@ -111,6 +125,16 @@ def _choose_backend(
 ) -> tuple[Job, str]:
     """The finished job, and the reason for its back end."""
     job = start(model, calibration, options)
+    try:
+        return _finish(job, model, calibration)
+    except (AccuracyError, ModelError, ResourceError) as refusal:
+        if options.backend != "hybrid":
+            refusal.args = (f"{refusal}\n{_HYBRID}",)
+        raise
+
+
+def _finish(job: Job, model: Imported, calibration: Calibration | None) -> tuple[Job, str]:
+    options = job.options
     if options.backend != "auto":
         return _run(job, options.backend), "it was asked for"
     try:

@@ -41,6 +41,8 @@ def start(model: Imported, calibration: Calibration | None, options: Options) ->
     if options.backend == "tfhe":
         return next(_unpacked_jobs(trees, calibration, options, of_bits=True))[0]
     packed = _packed_job(trees, calibration, options)
+    if options.backend == "hybrid":
+        return packed
     fits = trees.rules.count * _BYTES_PER_RULE <= (options.memory_bytes or total_memory() // 2)
     if options.batch_size < _LARGE_BATCH or not fits:
         return packed
@@ -64,7 +66,7 @@ def _seconds(job: Job, is_exact: bool) -> float:
 
 
 def _packed_job(trees: Trees, calibration: Calibration | None, options: Options) -> Job:
-    packed = trees.packed(options.batch_size)
+    packed = trees.ranked() if options.backend == "hybrid" else trees.packed(options.batch_size)
     if calibration is not None:
         return _exact_job(packed, draw_sample(packed, calibration, options), options)
     # Only a grid knows where the thresholds are, which is where made-up rows should be.

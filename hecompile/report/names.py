@@ -19,6 +19,8 @@ CLAUSE_TITLES = {
     "unanswered": "Unanswered",
 }
 _MOST_NAMED = 12
+_LINKS = {"on a LAN": (1e9, 3e-4), "at 100 Mbit/s with 30 ms": (1e8, 0.03)}
+"""Bits a second, and the seconds of a round trip."""
 
 
 def kind(node: Node) -> str:
@@ -62,7 +64,7 @@ def facts(report: Report) -> dict[str, str]:
     task = "both classification and regression" if report.task == "both" else report.task
     rows = f"{report.measured_rows:,} {'held-out' if report.calibrated else 'made-up'} rows"
     batch = f"{report.batch_size:,} {'row' if report.batch_size == 1 else 'rows'}"
-    return {
+    lines = {
         "Layers before": _layers(report.model_layers),
         "Layers after": _layers(layer.kind for layer in report.layers),
         "Back end": f"{report.backend.upper()}: {report.backend_reason}",
@@ -81,6 +83,29 @@ def facts(report: Report) -> dict[str, str]:
         "Unusual rows": _proof(report),
         "Task": f"{task}, tolerance {report.tolerance:g}",
         "Measured error": f"simulated, on {rows}",
+    }
+    return lines if report.rounds is None else lines | _interactive_facts(report, batch)
+
+
+def _interactive_facts(report: Report, batch: str) -> dict[str, str]:
+    parameters, up, down = report.parameters, report.request_bytes, report.response_bytes
+    rounds = (report.rounds or 0) * -(-report.batch_size // parameters["rows_per_chunk"])
+    memory = decimal(report.estimated_memory_bytes)
+    times = (
+        f"{duration(report.estimated_seconds + (up + down) * 8 / rate + rounds * delay)} {link}"
+        for link, (rate, delay) in _LINKS.items()
+    )
+    learns = "the outputs and the layers' shapes; by cheating it can extract the weights"
+    if parameters["activations"] == "revealed":
+        learns = "every layer's values, and so the weights"
+    return {
+        "Parameters": f"shares of up to {parameters['widest_share_bits']} bits",
+        "Security": f"128 bits. The server learns the number of rows, and the client {learns}",
+        "Sizes": (
+            f"{rounds:,} rounds, {decimal(up)} up and {decimal(down)} down, no keys to store, "
+            f"server.hec {decimal(report.server_bytes)}"
+        ),
+        "Estimate": f"for {batch}, {', and '.join(times)}; in {memory}",
     }
 
 

@@ -14,7 +14,7 @@ from hecompile.common import disk
 from hecompile.common.arrays import Arrays, Values
 from hecompile.common.disk import PathLike
 from hecompile.common.progress import track
-from hecompile.errors import FileError, InputError
+from hecompile.errors import FileError, InputError, OptionError
 from hecompile.runtime import key_folder
 from hecompile.runtime.formats import notes
 from hecompile.runtime.formats.key_and_ciphertext_files import (
@@ -30,7 +30,7 @@ from hecompile.runtime.interface.results import Causes, Flags, Outputs, Results,
 from hecompile.runtime.interface.rows import Rows, Screened, count, name_rows
 from hecompile.runtime.isolation import bystanders
 from hecompile.runtime.key_folder import EVALUATION_KEY, PUBLIC_KEY, SECRET_KEY
-from hecompile.runtime.schemes.protocol import Encryptor, KeyHolder
+from hecompile.runtime.schemes.protocol import NEEDS_CONNECTION, Encryptor, KeyHolder
 
 _KEY_BYTES_IN_MEMORY = 256 << 20
 
@@ -62,6 +62,8 @@ class Client:
         `key` is a secret or a public key, its file, or a folder of keys.
         """
         program = ClientProgram.load(path)
+        if program.is_interactive:
+            raise OptionError(NEEDS_CONNECTION)
         if key is None or isinstance(key, StoredFile):
             return cls(program, key)
         if Path(key).is_dir():

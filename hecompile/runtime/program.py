@@ -122,6 +122,8 @@ class Program:
     ) -> Results:
         """What `predict` returns, with the rows that have no answer marked and not raised."""
         check_machine(device, threads)
+        if self.server_program.is_interactive:
+            return self._played(self.server_program.screened(rows), device)
         screened, client = self.server_program.screened(rows), self.client()
         server = self.server(client.evaluation_key, device, threads)
         size, total = client.program.client_scheme.rows_per_chunk, len(screened.bad)
@@ -140,6 +142,13 @@ class Program:
         screened = self.server_program.screened(rows)
         whole_chunks = screened.slabs(self.server_program.client_scheme.rows_per_chunk)
         return self._results(track(map(self._simulate, whole_chunks), "Simulating"), screened)
+
+    def _played(self, screened: Screened, device: str) -> Results:
+        server = self.server_program.hybrid_server
+        server.memory_needs(device)  # A GPU is refused.
+        size = self.server_program.client_scheme.rows_per_chunk
+        outputs = server.play_both(map(self.interface.encode, chunks_of(screened, size)))
+        return self._results(track(outputs, "Running", -(-len(screened.bad) // size)), screened)
 
     def _simulate(self, rows: Arrays) -> Values:
         program = self.server_program

@@ -137,6 +137,10 @@ class Report:
     modulus_bits: int | None = None
     bootstraps: int | None = None
     lookups: int | None = None
+    rounds: int | None = None
+    """A hybrid program's round trips for one chunk."""
+    traffic_bytes: int | None = None
+    """What it sends both ways for one chunk of `batch_size` rows, once a session is open."""
     parameters: Mapping[str, Any]
     """Every parameter that the back end chose."""
 

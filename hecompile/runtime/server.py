@@ -10,6 +10,7 @@ from hecompile.errors import FileError, InputError, OptionError
 from hecompile.runtime.formats.key_and_ciphertext_files import EvaluationKey, Request, Response
 from hecompile.runtime.formats.program_files import ServerProgram
 from hecompile.runtime.local import LocalEngine
+from hecompile.runtime.schemes.protocol import NEEDS_CONNECTION
 
 if TYPE_CHECKING:
     from hecompile.runtime.cluster.dispatch import Cluster
@@ -41,6 +42,8 @@ class Server:
         `threads` defaults to the cores available, and on a cluster to one for each chunk.
         """
         check_machine(device, threads)
+        if program.is_interactive:
+            raise OptionError(NEEDS_CONNECTION)
         key = EvaluationKey.of(evaluation_key)
         key.require_program(program)
         self.program, self._key_header, self._key_name = program, key.header, key.name

@@ -234,7 +234,8 @@ def _embedded(ring: Ring, digits: list[tuple[NDArray[Any], int]]) -> Polynomials
     context, terms = _context(ring), []
     for coefficients, multiplier in digits:
         stack = context.device.empty(len(coefficients), 1, len(ring.primes), ring.degree)
-        context.arithmetic.embed(stack, coefficients.astype(np.float64), ring.primes, multiplier)
+        contiguous = np.ascontiguousarray(coefficients, np.float64)
+        context.arithmetic.embed(stack, contiguous, ring.primes, multiplier)
         terms.append(Polynomials(context, ring.primes, stack))
     return sum(terms[1:], terms[0])
 

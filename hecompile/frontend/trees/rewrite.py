@@ -11,6 +11,7 @@ from hecompile.frontend.trees.conjunctions import product_of_bits, zero_test
 from hecompile.frontend.trees.grid import Grid, compare_by_digits
 from hecompile.frontend.trees.nodes import Nodes, by_input
 from hecompile.frontend.trees.packed import packed_rules
+from hecompile.frontend.trees.ranks import ranked_rules
 from hecompile.frontend.trees.rules import HOLDS, RuleSet, conditions_of, find_rules, is_rule
 from hecompile.frontend.trees.thresholds import BELOW
 from hecompile.frontend.trees.votes import with_counted_votes
@@ -39,6 +40,10 @@ class Trees:
         """Exact, and laid out for CKKS with a few rows."""
         interface = self.model.interface
         return self._replaced(lambda nodes: packed_rules(nodes, interface, self.rules, batch_size))
+
+    def ranked(self) -> "Imported":
+        """Exact, with each comparison as the sign of a whole number."""
+        return self._replaced(lambda nodes: ranked_rules(nodes, self.model.interface, self.rules))
 
     def unpacked(self, grid: Grid | None, of_bits: bool, rows: Arrays | None = None) -> "Imported":
         """On a `grid`, or else exact. With `of_bits`, which TFHE needs, rules are products."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from hecompile.runtime.interface.rows import Rows, Screened, arrange, screen
 from hecompile.runtime.interface.steps import Interface
 from hecompile.runtime.report import Report
 from hecompile.runtime.schemes.protocol import ClientScheme, ServerScheme, scheme
+
+if TYPE_CHECKING:
+    from hecompile.runtime.schemes import hybrid
 
 # Each record takes two blocks: its JSON, then its arrays.
 _CONTRACT, _PARAMETERS, _CIRCUIT, _REPORT = range(0, 8, 2)
@@ -80,6 +83,16 @@ class ProgramFile(StoredFile):
     def client_scheme(self) -> ClientScheme:
         return scheme(self.contract.backend).load_client(self.parameters_record)
 
+    @property
+    def is_interactive(self) -> bool:
+        """Whether client and server compute it together, so that it has no keys or requests."""
+        return self.contract.backend == "hybrid"
+
+    @property
+    def hybrid_client(self) -> "hybrid.Client":
+        """The `client_scheme` of an interactive program."""
+        return cast("hybrid.Client", self.client_scheme)
+
     @cached_property
     def key_parameters(self) -> str:
         """A digest of all that keys depend on. Programs that agree in it can share their keys."""
@@ -138,6 +151,11 @@ class ServerProgram(ProgramFile):
     @cached_property
     def server_scheme(self) -> ServerScheme:
         return scheme(self.contract.backend).load_server(self._record(_CIRCUIT))
+
+    @property
+    def hybrid_server(self) -> "hybrid.Server":
+        """The `server_scheme` of an interactive program."""
+        return cast("hybrid.Server", self.server_scheme)
 
     @cached_property
     def report(self) -> Report:

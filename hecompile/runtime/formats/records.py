@@ -20,7 +20,7 @@ from hecompile.runtime.formats.schema import CLASS_OF, RECORD_OF, Record
 
 T = TypeVar("T")
 
-_FAMILIES = ("header", "contract", "interface", "report", "ckks", "tfhe")
+_FAMILIES = ("header", "contract", "interface", "report", "ckks", "tfhe", "hybrid")
 """The schema's modules that hold whole records, from the quickest to import to the slowest."""
 
 

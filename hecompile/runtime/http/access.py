@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import fastapi
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 
 from hecompile.runtime.http import protocol
 from hecompile.runtime.http.settings import Settings
@@ -18,7 +19,7 @@ class Access:
         self._client = protocol.authorization(settings.token)
         self._admin = protocol.authorization(settings.admin_token, protocol.ADMIN_TOKEN_VARIABLE)
 
-    def require_client(self, call: fastapi.Request) -> None:
+    def require_client(self, call: HTTPConnection) -> None:
         if _presents(call, self._client) or _presents(call, self._admin):
             return
         if self._client:
@@ -40,6 +41,6 @@ class Access:
             raise HTTPException(403, f"only the administrator's token may do this; set {variable}")
 
 
-def _presents(call: fastapi.Request, authorization: str | None) -> bool:
+def _presents(call: HTTPConnection, authorization: str | None) -> bool:
     given = call.headers.get("authorization", "").encode()
     return authorization is not None and secrets.compare_digest(given, authorization.encode())

@@ -22,6 +22,8 @@ from hecompile.runtime.http import protocol
 from hecompile.runtime.http.access import Access
 from hecompile.runtime.http.backlog import Backlog
 from hecompile.runtime.http.deployment import Deployment
+from hecompile.runtime.http.session_protocol import SESSION_ROUTE
+from hecompile.runtime.http.session_route import Sessions
 from hecompile.runtime.http.versions import UnknownVersionError
 
 _LEAST_BYTES_A_SECOND = 16 << 10
@@ -47,6 +49,8 @@ def create_app(deployment: Deployment) -> ASGIApp:
     app.get(protocol.VERSIONS_ROUTE)(routes.list_versions)
     app.post(protocol.VERSIONS_ROUTE)(routes.load_version)
     app.delete(protocol.VERSION_ROUTE)(routes.retire_version)
+    sessions = Sessions(deployment, routes.access, routes.backlog)
+    app.websocket(SESSION_ROUTE)(sessions.route)
     for failure in (HTTPException, Error, MemoryError, ClientDisconnect):
         app.add_exception_handler(failure, routes.explain)
 

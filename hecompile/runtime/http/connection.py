@@ -20,6 +20,7 @@ from hecompile.runtime.formats.program_files import ClientProgram
 from hecompile.runtime.http import protocol
 from hecompile.runtime.http.channel import Channel, ReplacedError
 from hecompile.runtime.http.keyring import Keyring
+from hecompile.runtime.http.session import Session
 from hecompile.runtime.interface.results import Causes, Outputs, Results, gathered
 from hecompile.runtime.interface.rows import Rows, count
 from hecompile.runtime.interface.steps import ModelInput
@@ -65,6 +66,9 @@ class Connection:
         self._keyring, self._uploaded = Keyring(keys), ""
         authorization = protocol.authorization(token)
         self._channel = Channel(url, authorization, ca_certificate, allow_http, timeout)
+        self._session = Session(
+            url, timeout, token=token, ca_certificate=ca_certificate, allow_http=allow_http
+        )
         try:
             self.client = self._keyring.client_for(self._fetch_program())
             """The program and the keys in use. `predict` may move on to others."""
@@ -118,6 +122,7 @@ class Connection:
             raise ServiceError(f"{error}; encrypt the rows again with connection.client") from error
 
     def close(self) -> None:
+        self._session.close()
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -143,6 +148,15 @@ class Connection:
     def _results(self, program: ClientProgram, rows: Rows, isolate: bool) -> Results:
         screened, size = program.screened(rows), program.client_scheme.rows_per_chunk
         total, chunks = len(screened.bad), chunks_of(screened, size)
+        if program.is_interactive:
+            outputs = self._session.outputs(program, chunks, only_newest=not self._pin)
+            answers, causes = (
+                track(outputs, "Asking", -(-total // size)),
+                Causes(screened.bad, screened.message),
+            )
+            return Results(
+                program.contract.interface, answers, total, causes, program.header.program
+            )
         values = self._compute(program, chunks, total, only_newest=not self._pin)
         unclear = isolation.bystanders(values, screened.bad, size)
         if isolate:

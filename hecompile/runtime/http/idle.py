@@ -27,6 +27,11 @@ class ImpatientProtocol(AutoHTTPProtocol):  # type: ignore[valid-type,misc]
             self._head_timer.cancel()
         super().connection_lost(error)
 
+    def handle_websocket_upgrade(self, *event: Any) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+        super().handle_websocket_upgrade(*event)
+
     def _await_head(self) -> None:
         if self._head_timer:
             self._head_timer.cancel()

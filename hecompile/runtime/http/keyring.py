@@ -86,6 +86,8 @@ class Keyring:
 
     def client_for(self, program: ClientProgram, rows: int = 0) -> Client:
         """A client whose key may still decrypt `rows` rows, which are counted against it."""
+        if program.is_interactive:
+            return Client(program)  # Its keys belong to a session, and are never stored.
         share = _share(program, rows)
         with self._lock:
             fitting = (s for s in self._known() if s.client.secret_key.fits(program))

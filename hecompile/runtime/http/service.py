@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from hecompile.common import disk
 from hecompile.common.disk import PathLike
@@ -21,6 +21,7 @@ with needing("serve"):
     from hecompile.runtime.http.app import create_app
     from hecompile.runtime.http.deployment import Deployment
     from hecompile.runtime.http.idle import ImpatientProtocol
+    from hecompile.runtime.http.socket_route import UVICORN_OPTIONS
     from hecompile.runtime.http.watch import WatchedFile
 
 _MOST_CONNECTIONS = 512
@@ -49,10 +50,10 @@ class Service:
             ssl_keyfile=chosen.private_key and os.fspath(chosen.private_key),
             limit_concurrency=_MOST_CONNECTIONS + chosen.workers + chosen.max_queue,
             timeout_keep_alive=max(1, round(chosen.idle_seconds)),
-            ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
+            **cast(Any, UVICORN_OPTIONS),
         )
         with disk.explaining(f"load the TLS certificate {chosen.certificate} and its PEM key"):
             config.load()

@@ -15,6 +15,11 @@ from hecompile.common.arrays import Arrays, Floats, Values
 from hecompile.errors import FileError
 from hecompile.runtime.formats.records import Stored
 
+NEEDS_CONNECTION = (
+    "a hybrid program needs a connection, since client and server compute it together and pass no "
+    "files; use `hecompile serve` and `hecompile query`, or `hecompile predict` to try it"
+)
+
 
 class Encryptor(Protocol):
     """Encrypts with a secret or a public key."""
@@ -106,6 +111,6 @@ class Scheme(Protocol):
 
 def scheme(backend: str) -> Scheme:
     """The scheme's module, imported only now: each has slow or optional dependencies."""
-    if backend not in ("ckks", "tfhe"):
+    if backend not in ("ckks", "tfhe", "hybrid"):
         raise FileError(f"the program needs the unknown back end {backend!r}; upgrade hecompile")
     return cast(Scheme, import_module(f"hecompile.runtime.schemes.{backend}"))

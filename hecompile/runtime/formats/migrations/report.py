@@ -15,7 +15,7 @@ _EARLIER_PROMISE = (
 def _without_clauses(report: dict[str, Any], arrays: Arrays) -> None:
     """Nothing was proven or measured by clause, and the figures keep their meaning of then."""
     report.update(raw_outputs=[], fixed_inputs={}, clauses=[], is_proven=False, values_per_key=None)
-    report["server_bytes"] = 0
+    report.update(server_bytes=0, rounds=None, traffic_bytes=None)
     report["notes"] = [*report["notes"], _EARLIER_PROMISE]
 
 

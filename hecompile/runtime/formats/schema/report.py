@@ -65,6 +65,8 @@ class Report(Record):
     modulus_bits: int | None
     bootstraps: int | None
     lookups: int | None
+    rounds: int | None
+    traffic_bytes: int | None
     parameters: dict[str, Any]
     model_layers: tuple[str, ...]
     layers: tuple[LayerReport, ...]
