@@ -1,5 +1,6 @@
 """The homomorphic product of a clear matrix with shares: its values, and what its replies hide."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -51,6 +52,22 @@ def test_products_are_exact(rows, inputs, outputs, bits, weight_bits):
     key_bytes = packing.ring.degree * packing.ring.modulus_bits // 8
     sent = sum(end.sent_bytes for end in ends)
     assert sent == pytest.approx(packing.traffic_bytes + key_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    "block", [(4096, 1, 1), (1, 4096, 1), (1, 1, 4096), (2048, 2, 1), (256, 1, 16), (16, 16, 16)]
+)
+def test_every_shape_of_block_and_order_in_memory(block, order):
+    rng, (r, i, o) = np.random.default_rng(0), block
+    packing = Packing.of(min(r, 5) + 2, 3, 3, 24, 4)
+    packing = replace(packing, block_rows=r, block_inputs=i, block_outputs=o)
+    x, weights = rng.integers(-999, 999, (packing.rows, 3)), rng.integers(-16, 16, (3, 3))
+    for rows in {packing.rows, r}:
+        x = np.resize(x, (rows, 3))
+        shares = [np.asarray(own, order=order) for own in share(x)]
+        found = multiplied(replace(packing, rows=rows), np.asarray(weights, order=order), shares)[0]
+        assert np.array_equal(joined(found, 24), x @ weights.T)
 
 
 def test_weights_past_the_bound_are_refused_since_flooding_would_not_hide_them():

@@ -149,6 +149,26 @@ def test_interpolation_follows_a_function_to_both_ends(pair):
     assert (errors < 1.1 * np.array([0.77, 2]) * (1 / 8) ** 2 / 16).all()
 
 
+def test_shares_may_lie_in_memory_in_any_order(pair):
+    x = np.random.default_rng(0).integers(-100, 100, (6, 5, 4))
+    table = np.arange(512).reshape(2, 256).T[None]
+
+    def compute(party, x):
+        x = x.T[::-1, :, ::2]
+        flags = np.asfortranarray(comparison.is_negative(party, x, 20))
+        return np.stack(
+            [
+                arithmetic.select(party, flags, x, 20),
+                arithmetic.multiply(party, x, x, 20, 10),
+                arithmetic.truncate(party, x, 0, 10, 20),
+                tables.look_up(party, table, x, 20)[..., 1],
+            ]
+        )
+
+    found, x = joined(pair.run(compute, share(x, 20)), 20), x.T[::-1, :, ::2]
+    assert np.array_equal(found, [np.minimum(x, 0), x * x, x, x % 256 + 256])
+
+
 def test_batches_join_up(pair, monkeypatch):
     monkeypatch.setattr(comparison, "_BATCH", 100)
     monkeypatch.setattr(tables, "_BATCH", 100)
