@@ -19,7 +19,7 @@ from hecompile.backends.ckks.bootstrap.standalone import bootstrap_only
 from hecompile.crypto.ring.ring import MAX_MODULUS_BITS, SPARSE_DEGREE
 from hecompile.runtime.schemes import ckks as scheme
 
-ENCRYPTED_ROWS = {"ace_resnet20_cifar10": 5, "gapsdk_gru": 1, "marabou_tf_self_attention": 2}
+ENCRYPTED_ROWS = {"ace_resnet20_cifar10": 3, "gapsdk_gru": 1, "marabou_tf_self_attention": 2}
 
 
 def one_bootstrap(slots):
