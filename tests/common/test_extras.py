@@ -12,7 +12,8 @@ from hecompile.common.extras import install_command
 
 def test_a_missing_extra_names_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "httpx", None)
-    monkeypatch.delitem(sys.modules, "hecompile.runtime.http.connection", raising=False)
+    for name in [name for name in sys.modules if name.startswith("hecompile.runtime.http")]:
+        monkeypatch.delitem(sys.modules, name)
     with pytest.raises(hecompile.ResourceError, match=r"'httpx'.*pip install .*\[serve\]"):
         _ = hecompile.query
 

@@ -19,6 +19,7 @@ from hecompile.runtime.interface.steps import Interface
 FAR = 8
 """A row has diverged if an output is this many times the largest of the model's, on any row."""
 
+_FURTHER, _MOST_STEEPENING = 1.3, 8
 _MOST_SEPARATE_COLUMNS = 32
 _NOISY_ROWS, _NOISY_ELEMENTS, _MOST_DRAWS = 2000, 1 << 18, 8
 """Few rows get several draws of noise, so that luck does not set the allowances."""
@@ -114,7 +115,8 @@ class Judge:
         sizes = {key: self.tolerance * _spread(values) for key, values in exact.items()}
         # The client's steps may make one column far more sensitive than the next.
         columns = sum(len(size) for size in sizes.values())
-        if self.meaning.quantities and self.meaning.interface.tail:
+        is_transformed = bool(self.meaning.quantities and self.meaning.interface.tail)
+        if is_transformed:
             if 1 < columns <= _MOST_SEPARATE_COLUMNS:
                 sizes = {
                     key: np.sum([fitted({key: one})[key] for one in np.diag(size)], axis=0)
@@ -122,7 +124,24 @@ class Judge:
                 }
         elif len(sizes) > 1:
             sizes = {key: fitted({key: size})[key] for key, size in sizes.items()}
-        return fitted(sizes)
+        allowed = fitted(sizes)
+        steepening = self._steepening(allowed) if is_transformed else 1
+        return {key: size / steepening for key, size in allowed.items()}
+
+    def _steepening(self, errors: Values) -> float:
+        """How much more the client's steps, such as an exponential, magnify an error on rows that
+        reach further than these."""
+
+        def magnified(reach: float) -> Floats:
+            far = {k: y.mean(axis=0) + reach * (y - y.mean(axis=0)) for k, y in self.exact.items()}
+            moved = {key: values + errors[key] for key, values in far.items()}
+            before, after = (self.meaning.interface.finish(values) for values in (far, moved))
+            changes = (after[n] - y for n, y in before.items() if y.dtype.kind == "f")
+            return np.array([np.abs(change).max() for change in changes], np.float64)
+
+        with np.errstate(all="ignore"):
+            ratios = np.nan_to_num(magnified(_FURTHER) / magnified(1), nan=1)
+        return float(np.clip(ratios.max(initial=1), 1, _MOST_STEEPENING))
 
     @cached_property
     def _divergence_limits(self) -> dict[str, float]:

@@ -185,7 +185,9 @@ class GraphBuilder:
             matrix = sparse.csr_array(entries, shape=(count, part.size))
             matrix.eliminate_zeros()
             terms.append((part.name, (Gather(matrix),)))
-        return self._sum(terms, (constants * flat).reshape(count, width).sum(axis=1), shape)
+        # An element with no constant part keeps none, even under a mask's infinite weight.
+        offsets = constants * np.where(constants == 0, 0, flat)
+        return self._sum(terms, offsets.reshape(count, width).sum(axis=1), shape)
 
     def _selected(self, parts: list[Part], count: int) -> list[tuple[str, tuple[Factor, ...]]]:
         self.reserve(added=len(parts) * count)
