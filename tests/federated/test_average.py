@@ -1,6 +1,7 @@
 """`federated.average`, against numpy."""
 
 import re
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,11 @@ from scipy import optimize, stats
 import hecompile
 from hecompile import federated
 from hecompile.federated.averaging import privacy, screening
+from hecompile.federated.averaging.plan import Plan
+from hecompile.federated.averaging.records import Hello
+from hecompile.federated.averaging.rules import Rules
+from hecompile.federated.members import Identity
+from hecompile.federated.messages import Signed, encode
 from tests.support.federated import updates
 
 
@@ -147,3 +153,18 @@ def test_the_manuals_example_runs():
     code = re.search(r"(?s)```python\n(.*?)```", page)[1]
     assert "assert" in code
     exec(code, {})
+
+
+@pytest.mark.parametrize(
+    ("members", "parameters", "limbs"), [(10, 10**7, 2), (100, 10**6, 2), (1000, 2**27, 3)]
+)
+def test_every_size_up_to_the_limits_has_room_for_an_exact_sum(members, parameters, limbs):
+    rules, roster = Rules.of(members, {"clip": 1.0}), []
+    for name in map(str, range(members)):
+        own = Identity()
+        hello = Hello(own.public, own.public, parameters, bytes(32), 1, None)
+        roster.append(Signed.by(own, name, encode(rules), hello))
+    plan = Plan(rules, roster)
+    noise = rules.threshold * plan.sum_flooding.largest + 10 * plan.sum_flooding.noise
+    assert noise < 2**plan.scale_bits / 2 and plan.unit_bits >= 24 and len(plan.primes) == limbs
+    assert members << plan.unit_bits + plan.scale_bits < prod(plan.primes) // 2

@@ -33,7 +33,7 @@ LARGEST_PASSING_NORM = 4
 """Over the clip. A norm this large passes the screening less than once in 10**12 times."""
 
 _PRIME_BITS = ((44, 44), (47, 47), (35, 35, 35))
-_WANTED_UNIT_BITS, _FEWEST_UNIT_BITS, _MOST_UNIT_BITS = 28, 24, 32
+_FEWEST_UNIT_BITS, _MOST_UNIT_BITS = 24, 32
 _NOISE_MARGIN = 2  # over the modelled deviation, of a root mean square of hundreds of values
 _RELEASES = 2  # the projections and the sum, each of which gets half of the flooding's budget
 _WEIGHT_CAP_OVER_MEDIAN, _CLIP_OVER_MEDIAN = 10, 2
@@ -94,10 +94,9 @@ class Plan:
             self.primes = self.context.ring.primes
             room = log2(prod(self.primes) / (2 * clips)) - self.scale_bits
             self.unit_bits = min(_MOST_UNIT_BITS, int(room))
-            if self.unit_bits >= _WANTED_UNIT_BITS:
-                break
-        if self.unit_bits < _FEWEST_UNIT_BITS:
-            raise OptionError("the sum and its noise do not fit; take fewer members or less noise")
+            if self.unit_bits >= _FEWEST_UNIT_BITS:
+                return
+        raise OptionError("the sum and its noise do not fit; take fewer members or less noise")
 
     def largest_norm(self, name: str) -> float:
         """In units, of a member's clipped, weighted and rounded update."""
