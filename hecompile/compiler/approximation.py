@@ -39,7 +39,8 @@ def approximate(job: Job) -> Job:
     )
     finish = job.imported.interface.finish
     stress = StressTest.of(graph, rows, accepted, judge.allowances, judge.tolerance, finish)
-    goal = Goal(judge, stress, _SHARE_BEFORE_ROUNDING if rounds_weights else _SHARE)
+    share = _SHARE_BEFORE_ROUNDING if rounds_weights else _SHARE
+    goal = Goal(judge, stress, share / judge.steepening)
     outcome = find_degrees(graph, rows, goal, style)
     _require_accuracy(job, outcome)
     if job.options.batch_size > 1 and not rounds_weights:

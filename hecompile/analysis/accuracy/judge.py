@@ -19,7 +19,7 @@ from hecompile.runtime.interface.steps import Interface
 FAR = 8
 """A row has diverged if an output is this many times the largest of the model's, on any row."""
 
-_FURTHER, _MOST_STEEPENING = 1.3, 8
+_FURTHER, _MOST_STEEPENING = 1.3, 3
 _MOST_SEPARATE_COLUMNS = 32
 _NOISY_ROWS, _NOISY_ELEMENTS, _MOST_DRAWS = 2000, 1 << 18, 8
 """Few rows get several draws of noise, so that luck does not set the allowances."""
@@ -115,8 +115,7 @@ class Judge:
         sizes = {key: self.tolerance * _spread(values) for key, values in exact.items()}
         # The client's steps may make one column far more sensitive than the next.
         columns = sum(len(size) for size in sizes.values())
-        is_transformed = bool(self.meaning.quantities and self.meaning.interface.tail)
-        if is_transformed:
+        if self.meaning.quantities and self.meaning.interface.tail:
             if 1 < columns <= _MOST_SEPARATE_COLUMNS:
                 sizes = {
                     key: np.sum([fitted({key: one})[key] for one in np.diag(size)], axis=0)
@@ -124,13 +123,15 @@ class Judge:
                 }
         elif len(sizes) > 1:
             sizes = {key: fitted({key: size})[key] for key, size in sizes.items()}
-        allowed = fitted(sizes)
-        steepening = self._steepening(allowed) if is_transformed else 1
-        return {key: size / steepening for key, size in allowed.items()}
+        return {key: size / self.steepening for key, size in fitted(sizes).items()}
 
-    def _steepening(self, errors: Values) -> float:
+    @cached_property
+    def steepening(self) -> float:
         """How much more the client's steps, such as an exponential, magnify an error on rows that
         reach further than these."""
+        if not (self.meaning.quantities and self.meaning.interface.tail):
+            return 1
+        errors = {key: self.tolerance * _spread(values) for key, values in self.exact.items()}
 
         def magnified(reach: float) -> Floats:
             far = {k: y.mean(axis=0) + reach * (y - y.mean(axis=0)) for k, y in self.exact.items()}
