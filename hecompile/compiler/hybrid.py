@@ -29,7 +29,8 @@ from hecompile.runtime.interface.steps import Interface
 from hecompile.runtime.interface.tail import Blockwise, TailStep
 
 _OBSERVED_ELEMENTS, _TRIED_ELEMENTS, _FEWEST_ROWS = 1 << 26, 1 << 23, 16
-_FIRST_PRECISION, _LEAST_PRECISION, _MOST_PRECISION, _LONGEST_STRIDE, _ATTEMPTS = 11, 8, 24, 4, 6
+_LEAST_PRECISION, _FIRST_PRECISION, _USUAL_PRECISION, _MOST_PRECISION = 8, 12, 16, 24
+_LONGEST_STRIDE, _ATTEMPTS = 4, 6
 _NOISE_SHARE, _ROW_SHARE = 1 / 4, 1 / 3
 """The RMS error as a share of what the promise allows, and a row's as a share of the tolerance."""
 _SMALLEST_ROW = 1 / 16
@@ -41,10 +42,15 @@ _MOST_HIDDEN_WEIGHTS = 1 << 26
 
 @dataclass(frozen=True)
 class _Attempt:
+    task: Task
     precision: int
     translation: Translation
     coarseness: float
     """The error as a multiple of that which is aimed at."""
+
+    @property
+    def rank(self) -> tuple[float, int]:
+        return max(self.coarseness, 1), self.precision
 
 
 def lower_to_hybrid(job: Job) -> Job:
@@ -61,9 +67,9 @@ def lower_to_hybrid(job: Job) -> Job:
     seen = observe(graph, usual, unusual)
     task = Task(graph, seen, bounds, whole, options.batch_size, options.reveal_activations)
 
-    best = _search(job, task, {k: np.concatenate([x, unusual[k]]) for k, x in tried.items()})
+    best = _best(job, task, {k: np.concatenate([x, unusual[k]]) for k, x in tried.items()})
     announce("Checking the circuit against the model")
-    translation = best.translation
+    task, translation = best.task, best.translation
     accuracy = job.judge.measure(simulate(translation.circuit, job.judge.inputs))
     if accuracy.measured_excess > 1:
         raise _refusal(job, accuracy, best.precision)
@@ -79,6 +85,26 @@ def _rows(affordable_elements: int, size: int) -> slice:
     return slice(max(_FEWEST_ROWS, affordable_elements // size))
 
 
+def _best(job: Job, mixed: Task, rows: Values) -> _Attempt:
+    """Hidden layers are first taken to hold one kind of quantity each, as networks' do."""
+    ends = {*mixed.graph.inputs, *mixed.graph.outputs.values()}
+    seen = {name: own if name in ends else own.alike() for name, own in mixed.seen.items()}
+    attempts, failure = [], None
+    for task in (replace(mixed, seen=seen), mixed):
+        try:
+            attempts.append(_search(job, task, rows))
+        except TooWideError as error:
+            failure = error
+        if attempts and attempts[0].rank <= (1, _USUAL_PRECISION):
+            break
+    if not attempts:
+        raise ModelError(
+            f"the model's values are too far apart in size for shares: {failure}; pass "
+            "--calibration or a narrower --input-range"
+        ) from failure
+    return min(attempts, key=lambda attempt: attempt.rank)
+
+
 def _search(job: Job, task: Task, rows: Values) -> _Attempt:
     """The lowest precision that is fine enough on `rows`, or else the finest that helps."""
     exact, precision = evaluate(task.graph, rows), _FIRST_PRECISION
@@ -88,23 +114,20 @@ def _search(job: Job, task: Task, rows: Values) -> _Attempt:
         announce(f"Trying {precision} bits of precision")
         try:
             translation = cheapest(task, precision)
-        except TooWideError as error:
+        except TooWideError:
             most, precision = precision - 1, precision - (1 if attempts else _LONGEST_STRIDE)
             if not attempts and precision < _LEAST_PRECISION:
-                raise ModelError(
-                    f"the model's values are too far apart in size for shares: {error}; pass "
-                    "--calibration or a narrower --input-range"
-                ) from error
+                raise
         else:
             coarseness = _coarseness(job, exact, simulate(translation.circuit, rows))
-            attempts[precision] = _Attempt(precision, translation, coarseness)
+            attempts[precision] = _Attempt(task, precision, translation, coarseness)
             if 1 / 4 < coarseness <= 1:
                 break
             stride = ceil(log2(np.clip(coarseness, 2**-_LONGEST_STRIDE, 2**_LONGEST_STRIDE)))
             precision = int(np.clip(precision + stride, _LEAST_PRECISION, most))
         if precision in attempts:
             break
-    return min(attempts.values(), key=lambda a: (max(a.coarseness, 1), a.precision))
+    return min(attempts.values(), key=lambda attempt: attempt.rank)
 
 
 def _coarseness(job: Job, exact: Values, found: Values) -> float:

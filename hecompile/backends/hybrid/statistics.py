@@ -1,10 +1,11 @@
 """How large each value of a graph is on rows: the source of its precision and its checked range."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hecompile.common.arrays import Floats, Indices, Values
 from hecompile.ir.graph import Graph
@@ -23,6 +24,8 @@ class Seen:
     deviation: Floats
     spread: Floats
     """The deviation of a typical element of its node, which precision is measured against."""
+    is_mixed: NDArray[np.bool_]
+    """Whether its node may hold different kinds of quantity, so that small ones matter too."""
     usual: Floats
     """`[2, size]`: the least and the greatest on ordinary rows."""
     unusual: Floats
@@ -40,6 +43,13 @@ class Seen:
     @property
     def magnitude(self) -> Floats:
         return np.asarray(np.abs(self.unusual).max(axis=0))
+
+    def alike(self) -> Self:
+        """Taken as one kind of quantity, among which small elements are idle neurons."""
+        size = np.sqrt(np.mean(self.deviation**2))
+        if size <= 1e-9 * self.magnitude.max():
+            return self
+        return replace(self, spread=np.full_like(self.spread, size), is_mixed=~self.is_mixed)
 
 
 def observe(graph: Graph, usual: Values, unusual: Values) -> dict[str, Seen]:
@@ -61,7 +71,8 @@ def observe(graph: Graph, usual: Values, unusual: Values) -> dict[str, Seen]:
     for name, (total, squares) in sums.items():
         deviation = np.sqrt(np.maximum(squares / rows - (total / rows) ** 2, 0))
         mean, spread = examples[name][0] + total / rows, _spread(deviation, widest[name])
-        seen[name] = Seen(mean, deviation, spread, extremes[name], widest[name], examples[name])
+        ranges, is_mixed = (extremes[name], widest[name]), np.ones(len(mean), bool)
+        seen[name] = Seen(mean, deviation, spread, is_mixed, *ranges, examples[name])
     return seen
 
 

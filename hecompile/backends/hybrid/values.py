@@ -19,8 +19,9 @@ class Value:
 
     @classmethod
     def of(cls, builder: Builder, form: Form, seen: Seen) -> "Value":
-        """Elements that are provably far smaller than the others are kept as much finer."""
-        finer = np.minimum(size_classes(np.abs(builder.bounds(form)).max(axis=0)), 1)
+        """In a mixed value, elements that are provably far smaller are kept as much finer."""
+        sizes = np.abs(builder.bounds(form)).max(axis=0) * seen.is_mixed
+        finer = np.minimum(size_classes(sizes), 1)
         return cls(form, seen, finer * seen.spread / 2.0**builder.precision)
 
     @classmethod
