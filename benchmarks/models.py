@@ -126,4 +126,4 @@ def families():
     """Those with a star were made for this benchmark, and nothing was tuned to them."""
     cases = [cryptonets(), signal_cnn(), logistic(), tanh_network(), boosted_trees()]
     cases.append(boosted_trees("the same, TFHE*", 2, backend="tfhe"))
-    return [*cases, reference("mlp_relu", 512), reference("lenet5_relu", 4)]
+    return [*cases, reference("mlp_relu", 64)]
