@@ -41,7 +41,9 @@ def approximate(job: Job) -> Job:
     stress = StressTest.of(graph, rows, accepted, judge.allowances, judge.tolerance, finish)
     share = _SHARE_BEFORE_ROUNDING if rounds_weights else _SHARE
     goal = Goal(judge, stress, share / judge.steepening)
-    outcome = find_degrees(graph, rows, goal, style)
+    # Only a proven program must answer rows far out, where scores' errors swamp a probability.
+    watched = replace(goal, stress=replace(stress, probabilities={}))
+    outcome = find_degrees(graph, rows, watched, style)
     _require_accuracy(job, outcome)
     if job.options.batch_size > 1 and not rounds_weights:
         outcome = _proven_if_affordable(job, rows, goal, style, outcome)
