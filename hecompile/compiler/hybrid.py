@@ -33,8 +33,9 @@ _LEAST_PRECISION, _FIRST_PRECISION, _USUAL_PRECISION, _MOST_PRECISION = 8, 12, 1
 _LONGEST_STRIDE, _ATTEMPTS = 4, 6
 _NOISE_SHARE, _ROW_SHARE = 1 / 4, 1 / 3
 """The RMS error as a share of what the promise allows, and a row's as a share of the tolerance."""
-_SMALLEST_ROW = 1 / 16
-"""A row's error is measured against its largest output, or this share of a typical row's."""
+_SMALLEST_ROW, _SMALLEST_VALUE, _FEW_COLUMNS = 1 / 256, 1 / 8, 4
+"""A row's error is measured against its largest output, or else this share of a typical row's.
+A few columns may all be near zero by chance."""
 _EXCUSED, _JUMP = 0.01, 16
 """This share of rows may fall right on a jump of the model's, and err so many times as much."""
 _MOST_HIDDEN_WEIGHTS = 1 << 26
@@ -144,7 +145,8 @@ def _coarseness(job: Job, exact: Values, found: Values) -> float:
         scaled = errors / np.maximum(sizes / typical, 1)[:, None]
         usual = np.quantile(scaled.max(axis=1), 1 - _EXCUSED, method="lower")
         is_kept = scaled.max(axis=1) <= _JUMP * usual
-        limits = _ROW_SHARE * job.options.tolerance * np.maximum(sizes, _SMALLEST_ROW * typical)
+        least = _SMALLEST_ROW if errors.shape[1] > _FEW_COLUMNS else _SMALLEST_VALUE
+        limits = _ROW_SHARE * job.options.tolerance * np.maximum(sizes, least * typical)
         noise = np.sqrt(np.mean(scaled[is_kept] ** 2, axis=0))
         ratios += [
             (errors.max(axis=1) / limits)[is_kept].max(),

@@ -12,7 +12,7 @@ from hecompile.common.arrays import Floats
 Curves = Callable[[Floats], Floats]
 """From points `[count]` to the values `[count, channels]` of a function's variants."""
 
-_GRID_BITS, _CHEAP_DEPTH = 12, 8
+_GRID_BITS, _CHEAP_DEPTH = 12, 10
 _ENLARGEMENTS = (2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64, 1 / 256, 1 / 4096)
 """How far past the values seen a checked end may lie, in spans of those values."""
 _GROWTH = 4
@@ -106,7 +106,7 @@ def _measured(curves: Curves, low: End, high: End, error: float) -> Domain:
     while reach < 2 ** (_GRID_BITS - 2):
         # A line halfway between chord and tangent strays by half of what the chord does.
         strays = np.abs(values[2 * reach :] + values[: -2 * reach] - 2 * values[reach:-reach]) / 4
-        if np.sqrt(np.mean(strays**2, axis=0)).max() > error / 2 or strays.max() > 4 * error:
+        if np.sqrt(np.mean(strays**2, axis=0)).max() > error or strays.max() > 4 * error:
             break
         reach *= 2
     steepest = np.abs(np.diff(values, axis=0)).max() / step

@@ -13,7 +13,7 @@ from hecompile.runtime.formats.records import store
 from hecompile.runtime.schemes.hybrid import working_bytes
 
 _PRICE_OF_PROOF = 1.25
-"""How many times the traffic a circuit may take in order to flag no row."""
+"""How many times the traffic a circuit may take in order to check no width."""
 
 
 def cheapest(task: Task, precision: int, classes: Mapping[str, int] | None = None) -> Translation:
@@ -22,7 +22,7 @@ def cheapest(task: Task, precision: int, classes: Mapping[str, int] | None = Non
     if not checked.is_proven:
         with suppress(TooWideError):
             proven = translate(task, precision, False, classes)
-            if proven.is_proven and _bytes(proven) <= _PRICE_OF_PROOF * _bytes(checked):
+            if _bytes(proven) <= _PRICE_OF_PROOF * _bytes(checked):
                 return proven
     return checked
 

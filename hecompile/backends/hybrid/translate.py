@@ -82,6 +82,7 @@ class _Translator:
         self.task, self.builder, self.nodes = task, builder, task.graph.nodes
         self.forms: dict[str, Form] = {}
         self.owners: list[tuple[str, ...]] = []
+        self.table_errors = defaultdict[str, set[float]](set)
         self.is_proven = True
 
     def run(self, classes: Mapping[str, int]) -> Translation:
@@ -220,8 +221,16 @@ class _Translator:
             elif jumps := [kind for name in group if isinstance(kind := kinds[name], Jump)]:
                 result = functions.jumped(builder, x, jumps)
             else:
-                result = tabulated(builder, [nodes[n] for n in group], x, self._errors(*group))
+                errors = self._like_earlier(nodes[group[0]].label, self._errors(*group))
+                result = tabulated(builder, [nodes[n] for n in group], x, errors)
             self._set(group, result)
+
+    def _like_earlier(self, label: str, errors: Floats) -> Floats:
+        """A little finer, if that lets a function share the table of one before it."""
+        least, earlier = power_below(errors.min()), self.table_errors[label]
+        chosen = max((error for error in earlier if least / 4 <= error <= least), default=least)
+        earlier.add(chosen)
+        return np.asarray(errors * chosen / least)
 
     def _output(self, key: str, name: str, classes: int) -> OutputPort:
         """Units are public, and so are powers of two."""

@@ -7,6 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
+import numpy as np
+
+from hecompile.circuits.hybrid.costs import plan_cost
 from hecompile.circuits.hybrid.instructions import Circuit, Plan
 from hecompile.circuits.hybrid.protocol import KEPT_WEIGHTS, ClientSide, ServerSide, Weights
 from hecompile.circuits.hybrid.simulator import simulate
@@ -20,6 +23,7 @@ from hecompile.runtime.interface.rows import count
 from hecompile.runtime.schemes.protocol import NEEDS_CONNECTION, MemoryNeeds
 
 _SESSION_BYTES, _BYTES_A_WEIGHT, _BYTES_AN_ELEMENT = 100 << 20, 48, 256
+_LONGEST_REHEARSAL_SECONDS = 5
 
 
 def _refuse(*arguments: Any) -> NoReturn:
@@ -70,6 +74,14 @@ class Server:
 
     def simulate(self, inputs: Values) -> Values:
         return simulate(self.circuit, inputs)
+
+    def rehearse(self, rows: int) -> None:
+        """Run once on zeros, so that no client waits for kernels to load or weights to encode."""
+        plan = self.circuit.plan
+        rows = min(rows, plan.rows_per_chunk)
+        if plan_cost(plan, rows).seconds < _LONGEST_REHEARSAL_SECONDS:
+            zeros = {port.name: np.zeros((rows, len(port.unit))) for port in plan.inputs}
+            next(self.play_both([zeros]))
 
     def side(self, channel: Channel) -> ServerSide:
         return ServerSide(self.weights, channel)
