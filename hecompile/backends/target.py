@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from hecompile.circuits.ckks.committee import CommitteeTerms
 from hecompile.common.arrays import Bounds, Floats, Values
 from hecompile.common.resources import total_memory
 from hecompile.runtime.formats.records import Stored
@@ -32,6 +33,10 @@ class Target:
     that the client lets through. With them, no such row overflows, is flagged or spoils another."""
     earlier: Stored | None = None
     """The client's half of an earlier program, whose ring and keys to keep if they will do."""
+    committee: CommitteeTerms | None = None
+    """The threshold key to leave room for. It needs `proven` and `allowances`."""
+    key_bits: float = 0.0
+    """How many bits further below the allowances the noise that depends on the key has to stay."""
 
     @property
     def allowed_bytes(self) -> int:

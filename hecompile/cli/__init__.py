@@ -14,6 +14,7 @@ from hecompile.cli import (
     committee,
     compiling,
     inspecting,
+    joint,
     network,
     parties,
     warm,
@@ -36,6 +37,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "boost": boosting.boost,
     "score": boosting.score,
     "merge": boosting.merge,
+    "train": joint.train,
     "inspect": inspecting.inspect,
     "warm": warm.warm,
 }

@@ -135,6 +135,14 @@ def compile_model(
             "clients' keys stay good.",
         ),
     ] = None,
+    committee: Annotated[
+        tuple[int, int] | None,
+        typer.Option(metavar="T N", help="Compile for a key that takes any T of N members."),
+    ] = None,
+    batches_per_key: Annotated[
+        int | None,
+        typer.Option(min=1, show_default="10000", help="How many a committee's key may decrypt."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile a model into server.hec, client.hec and report.html. The word may be left out."""
@@ -160,8 +168,16 @@ def compile_model(
             fixed=fixed,
             parameters_from=parameters_from,
             reveal_activations=reveal_activations,
+            committee=committee,
+            batches_per_key=batches_per_key,
         )
     program.save(folder)
+    if committee:
+        print(
+            "A committee cannot check what it decrypts: a server that does not run this program "
+            "can have any input opened for the receiver.",
+            file=sys.stderr,
+        )
     if earlier:
         verdict = "The earlier parameters did not do for this model; clients will make new keys."
         if _key_parameters(program) == earlier:

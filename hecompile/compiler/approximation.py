@@ -36,6 +36,7 @@ def approximate(job: Job) -> Job:
         extents(graph, rows, judge.inputs),
         calibrated=job.sample.calibrated,
         binary_scales=rounds_weights,
+        proves=bool(job.options.committee),
     )
     finish = job.imported.interface.finish
     stress = StressTest.of(graph, rows, accepted, judge.allowances, judge.tolerance, finish)

@@ -85,7 +85,7 @@ def _lowered(task: CkksTask) -> tuple[CkksTask, Lowered]:
     try:
         return task, lower(task.graph, task.target)
     except (ModelError, ResourceError):
-        if task.target.proven is None:
+        if task.target.proven is None or task.target.committee:
             raise
     return _lowered(without_proof(task))
 

@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from hecompile.circuits.ckks.committee import CommitteeTerms
 from hecompile.errors import OptionError
 from hecompile.runtime.formats.program_files import ClientProgram
 from hecompile.runtime.program import Program, client_file
+
+_MOST_MEMBERS, _BATCHES_PER_KEY, _MOST_BATCHES = 1000, 10_000, 10**9
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "task": (None, "classification", "regression"),
@@ -42,6 +45,7 @@ class Options:
     """A number, text or nested list for each input that is a constant."""
     parameters_from: ClientProgram | None = None
     reveal_activations: bool = False
+    committee: CommitteeTerms | None = None
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
@@ -70,6 +74,11 @@ class Options:
                 "--quantize pow2 is for CKKS, and TFHE quantizes by itself; leave one of them out"
             )
         _check_hybrid(given)
+        batches = given.pop("batches_per_key", None)
+        if given.get("committee") is not None:
+            given |= _for_committee(given, batches)
+        elif batches is not None:
+            raise OptionError("--batches-per-key is for a committee's key; add --committee")
         return cls(**given)
 
 
@@ -84,6 +93,27 @@ def _check_hybrid(given: Mapping[str, Any]) -> None:
                 "a hybrid program has one client, 128-bit security and the model's own weights; "
                 f"leave out --{name.replace('_', '-')}, or choose another back end"
             )
+
+
+def _for_committee(given: Mapping[str, Any], batches: Any) -> dict[str, Any]:
+    try:
+        threshold, members = (_positive("committee", n) for n in given["committee"])
+    except (TypeError, ValueError):
+        threshold = members = 0
+    if not 2 <= threshold <= members <= _MOST_MEMBERS:
+        wanted = f"a threshold of 2 or more, and then up to {_MOST_MEMBERS} members, such as (3, 5)"
+        raise _refusal("committee", given["committee"], wanted)
+    is_other = given["backend"] not in ("auto", "ckks") or given["public_key"] is False
+    if is_other or given.get("parameters_from"):
+        raise OptionError(
+            "a committee's program uses CKKS, a public key and parameters of its own; leave out "
+            "--backend, --no-public-key and --parameters-from"
+        )
+    batches = _positive("batches_per_key", _BATCHES_PER_KEY if batches is None else batches)
+    if batches > _MOST_BATCHES:
+        raise _refusal("batches_per_key", batches, f"at most {_MOST_BATCHES:,}")
+    terms = CommitteeTerms(threshold, members, batches)
+    return {"committee": terms, "backend": "ckks", "public_key": True}
 
 
 def _is_number(value: Any) -> bool:

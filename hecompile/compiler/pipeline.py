@@ -51,6 +51,8 @@ def compile(
     fixed: Mapping[str, Any] | None = None,
     parameters_from: Program | str | PathLike[str] | None = None,
     reveal_activations: bool = False,
+    committee: tuple[int, int] | None = None,
+    batches_per_key: int | None = None,
 ) -> Program:
     """Compile an ONNX model into a program that runs on encrypted inputs.
 
@@ -79,6 +81,8 @@ def compile(
             clients' keys stay good.
         reveal_activations: With "hybrid", have the client compute the functions in the clear,
             which is cheaper and lets it work out the weights.
+        committee: A threshold and a number of members, such as (3, 5), who will share the key.
+        batches_per_key: How many batches a committee may decrypt under one key: 10,000 by default.
     """
     options = Options.checked(
         input_range=input_range,
@@ -94,6 +98,8 @@ def compile(
         fixed=fixed,
         parameters_from=parameters_from,
         reveal_activations=reveal_activations,
+        committee=committee,
+        batches_per_key=batches_per_key,
     )
     announce("Reading the model")
     imported = import_model(

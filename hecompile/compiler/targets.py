@@ -46,6 +46,7 @@ def target(job: Job, backend: str, samples: Values) -> Target:
         security=options.security,
         public_key=several_inputs if options.public_key is None else options.public_key,
         memory_bytes=options.memory_bytes,
+        committee=options.committee,
         earlier=earlier.parameters_record
         if earlier and earlier.contract.backend == backend
         else None,
@@ -80,6 +81,8 @@ def affordable_ckks_task(job: Job) -> CkksTask:
     """The job's task, with proven bounds unless they would make the program far slower."""
     proven = ckks_task(job, job.graph, proves=True)
     bounds = proven.target.proven
+    if proven.target.committee:
+        return proven
     if bounds is None or all(
         np.abs(bounds[proven.graph.outputs[key]]).max()
         <= _FREE_HEADROOM * np.abs((job.judge.exact[key] - coding.offset) / coding.unit).max()

@@ -6,6 +6,7 @@ from itertools import chain, islice
 from math import log2
 
 from hecompile.backends.ckks import refusals
+from hecompile.backends.ckks.committee import lower_for_committee
 from hecompile.backends.ckks.estimate import PricedCircuit
 from hecompile.backends.ckks.plan import Plan
 from hecompile.backends.ckks.precision.samples import SampleRows, SimulatedError
@@ -167,4 +168,6 @@ def estimate_seconds(graph: Graph, target: Target) -> float:
 
 
 def lower(graph: Graph, target: Target) -> Lowered:
+    if target.committee:
+        return lower_for_committee(lambda finer: Lowering(graph, finer).lowered(), target)
     return Lowering(graph, target).lowered()

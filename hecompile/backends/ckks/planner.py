@@ -27,6 +27,9 @@ _LEAST_SPECIAL_BITS = 20
 _FEWEST_SPECIAL = 3  # in a ring that bootstraps
 _DEEP_LIMBS = 10  # a guess at an operation's limbs there
 _LEAST_DEEP_BITS = 30
+_COMMITTEE_BITS = 8
+"""A committee's plans have long diagonals with a single weight, whose rounding error can gather in
+that one slot. These bits cover the worst case."""
 _PESSIMISM, _HOPELESS = 2, 8
 """The bits that a bootstrapped chain may lack and still do, and beyond which it cannot."""
 
@@ -66,6 +69,9 @@ class Planner:
         neighbours = problem.proven_bounds if frame.in_runs else {}
         public_key = problem.target.public_key
         margins = replace(margins, key_bits=margins.key_bits + problem.key_bits(2 * frame.slots))
+        margins = replace(
+            margins, bits=margins.bits + _COMMITTEE_BITS * bool(problem.target.committee)
+        )
         scales = required_scales(
             problem.stages(bootstraps),
             problem.gains,
@@ -92,6 +98,10 @@ class Planner:
         self, frame: Frame, scales: RequiredScales, headroom: float, limit: int
     ) -> Iterator[list[Outline]]:
         """For each width of primes that is worth a try, the chains of fewer bits than `limit`."""
+        # A committee needs the noise that small, and not the inputs that exact.
+        is_too_fine = scales.stages[0].floor > modulus_chain.LARGEST_INPUT_SCALE
+        if is_too_fine and not self.problem.target.committee:
+            return
         prices = self._guessed_prices(frame, False)
         for widest in _WHOLE_PIECES if frame.features == 1 else _WIDEST:
             yield modulus_chain.outlines(scales.stages, prices, widest, headroom, limit)

@@ -59,7 +59,8 @@ class PlanningProblem:
     def key_bits(self, degree: int) -> float:
         """How many bits below the allowances the noise that depends on the key has to stay."""
         allowed = self._samples.key_allowances(degree).items()
-        return log2(max([1, *((self._samples.allowances[n] / a).max() for n, a in allowed)]))
+        ratios = ((self._samples.allowances[name] / a).max() for name, a in allowed)
+        return self.target.key_bits + log2(max([1, *ratios]))
 
     @property
     def is_proven(self) -> bool:

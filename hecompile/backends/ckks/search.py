@@ -26,7 +26,8 @@ def best(plans: Iterable[Plan | None]) -> Plan | None:
 class Search:
     def __init__(self, problem: PlanningProblem, security: int) -> None:
         self.problem, self._planner = problem, Planner(problem)
-        self._limits, self._may_bootstrap = MAX_MODULUS_BITS[security], security == 128
+        self._limits = MAX_MODULUS_BITS[security]
+        self._may_bootstrap = security == 128 and not problem.target.committee
         self._batch_size, self._tried = problem.target.batch_size, count()
         self.full_batches: dict[Frame, Plan] = {}
         """The plans with a row in every slot that were seen on the way."""

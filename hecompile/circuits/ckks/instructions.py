@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hecompile.circuits.ckks.committee import CommitteeTerms
 from hecompile.common.arrays import Floats, Indices
 from hecompile.crypto.ring.matrix import LARGEST_WEIGHT as LARGEST_WEIGHT
 from hecompile.crypto.ring.matrix import IntegerMatrix as IntegerMatrix
@@ -316,6 +317,8 @@ class Parameters:
     fillers: Mapping[str, Floats]
     """A harmless row for each input, to fill a chunk with; if empty, its first row is repeated."""
     public_key: bool
+    committee: CommitteeTerms | None = None
+    """Set if the circuit has room for the flooding of a threshold key."""
 
     @property
     def has_rows_in_runs(self) -> bool:

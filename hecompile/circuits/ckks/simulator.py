@@ -108,7 +108,14 @@ class _Simulation:
             for source in set(step.sources):
                 if last[source] == index:
                     del values[source]
-        return {name: values[index] for name, index in main.outputs.items()}
+        return {name: self._flooded(name, values[index]) for name, index in main.outputs.items()}
+
+    def _flooded(self, name: str, x: Floats) -> Floats:
+        if not (terms := self._circuit.parameters.committee):
+            return x
+        size = terms.slot_flooding(name, self._ring.degree)
+        size *= noise.after_averaging(x.shape[1], self._features)
+        return self._disturb(x, size / self._circuit.parameters.outputs[name].scale * self._even)
 
     def _disturb(self, x: Floats, sizes: Floats, of_weights: bool = False) -> Floats:
         """Add noise of these sizes, one for each row, in place."""
@@ -197,6 +204,14 @@ class _Simulation:
             working_scale = shape.scale * prod(self._ring.primes[shape.limbs : step.limbs])
             variance += (size / working_scale) ** 2
         return self._disturb(out, np.sqrt(variance))
+
+
+def apply_without_noise(
+    circuit: c.Circuit, step: c.Instruction, values: dict[int, Floats]
+) -> Floats:
+    """One instruction, but for its bias, on the `values` of its sources."""
+    rows = {"": np.empty(values[step.sources[0]].shape[2])}
+    return _Simulation(circuit, rows, 0, 0, is_noisy=False)._apply(step, values, 1)
 
 
 def _overflows(parameters: c.Parameters, chunks: ports.Slots) -> ports.Flags:

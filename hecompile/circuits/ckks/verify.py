@@ -72,7 +72,11 @@ def check_parameters(parameters: c.Parameters) -> None:
     _require(inputs and parameters.outputs, "inputs and outputs")
     for port in (*inputs.values(), *parameters.outputs.values()):
         _check_port(parameters, port)
-    _require(all(port.scale <= _LARGEST_INPUT_SCALE for port in inputs.values()), "a scale")
+    if terms := parameters.committee:
+        _require(parameters.public_key and not parameters.bootstraps, "a committee's keys")
+        _require(terms.noise.keys() == parameters.outputs.keys(), "a committee's noise")
+    else:
+        _require(all(port.scale <= _LARGEST_INPUT_SCALE for port in inputs.values()), "a scale")
     _require(parameters.limits.keys() == parameters.outputs.keys(), "limits")
     for name, port in parameters.outputs.items():
         _require(0 < parameters.limits[name] < inf, "a limit")

@@ -58,7 +58,7 @@ def restore(kind: type[T], stored: Stored) -> T:
 
 
 def _record_of(kind: type) -> type[Record]:
-    for family in _FAMILIES:
+    for family in sorted(_FAMILIES, key=lambda family: family not in kind.__module__.split(".")):
         if kind not in RECORD_OF:
             import_module(f"hecompile.runtime.formats.schema.{family}")
     return RECORD_OF[kind]

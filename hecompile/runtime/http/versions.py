@@ -31,6 +31,8 @@ class Version:
         self._kept: ServerProgram | None = self.loaded()
         # A broken program, or a missing device, fails now and not at the first request.
         self.needs = self._kept.server_scheme.memory_needs(settings.device)
+        if file.is_interactive:
+            self._kept.hybrid_server.rehearse(file.report.batch_size)
         self.key_parameters = self.file.key_parameters
         self.client_file = self.file.client_program.to_bytes()
 

@@ -129,7 +129,7 @@ def outlines(
         small = sorted(grown, key=lambda d: d.bits + 2 * d.scales[-1])
         beam = list(dict.fromkeys([*quick[:_BEAM], *small[:_BEAM]]))
     finished = []
-    for outline in beam if stages[0].floor <= LARGEST_INPUT_SCALE else []:
+    for outline in beam:
         bits = max(outline.scales[-1] + headroom, narrowest)
         limbs = ceil(bits / widest)
         base = (max(bits / limbs, narrowest),) * limbs

@@ -14,8 +14,13 @@ def _limits_in_slot_values(parameters: dict[str, Any], arrays: Arrays) -> None:
     }
 
 
+def _parameters(parameters: dict[str, Any], arrays: Arrays) -> None:
+    _limits_in_slot_values(parameters, arrays)
+    parameters["committee"] = None
+
+
 def _unmasked(term: dict[str, Any], arrays: Arrays) -> None:
     term.update(weights=term.pop("diagonals"), mask=None)
 
 
-UPGRADES: Upgrades = {2: {"Parameters": _limits_in_slot_values, "Term": _unmasked}}
+UPGRADES: Upgrades = {2: {"Parameters": _parameters, "Term": _unmasked}}

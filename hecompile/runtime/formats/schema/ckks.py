@@ -1,6 +1,6 @@
 """How files hold CKKS parameters and circuits."""
 
-from hecompile.circuits.ckks import instructions
+from hecompile.circuits.ckks import committee, instructions
 from hecompile.crypto.ring import ring
 from hecompile.runtime.formats.schema import Array, Record, stores
 
@@ -35,6 +35,15 @@ class Port(Record):
     paired: bool
 
 
+@stores(committee.CommitteeTerms)
+class CommitteeTerms(Record):
+    threshold: int
+    members: int
+    batches: int
+    coefficients: int
+    noise: dict[str, float]
+
+
 @stores(instructions.Parameters)
 class Parameters(Record):
     ring: Ring
@@ -48,6 +57,7 @@ class Parameters(Record):
     limits: dict[str, float]
     fillers: dict[str, Array]
     public_key: bool
+    committee: CommitteeTerms | None
 
 
 @stores(instructions.Shape)
