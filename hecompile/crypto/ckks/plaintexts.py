@@ -49,7 +49,7 @@ def encode_periodic(
         some = values[first : first + step]
         # Bits beyond float64's own are zeros, which the modular product supplies.
         excess = max(0, int(np.frexp(float(np.abs(some).max()) * scale)[1]) - EMBED_BITS)
-        coefficients = to_coefficients(some, scale / 2.0**excess, stride, n // 2)
+        coefficients = to_coefficients(some, scale / 2.0**excess, stride, n // 2, dithers=True)
         arithmetic.embed(out[first : first + step], coefficients, primes, multiplier << excess)
 
     device.each(encode_some, range(0, count, step))
