@@ -38,6 +38,8 @@ _SMALLEST_ROW, _SMALLEST_VALUE, _FEW_COLUMNS = 1 / 256, 1 / 8, 4
 A few columns may all be near zero by chance."""
 _EXCUSED, _JUMP = 0.01, 16
 """This share of rows may fall right on a jump of the model's, and err so many times as much."""
+_BITS_FOR_JUMPS = 6
+"""Added where a rounded value decides a jump: wrong sides are too rare for a sample to count."""
 _MOST_HIDDEN_WEIGHTS = 1 << 26
 
 
@@ -69,9 +71,8 @@ def lower_to_hybrid(job: Job) -> Job:
     task = Task(graph, seen, bounds, whole, options.batch_size, options.reveal_activations)
 
     best = _best(job, task, {k: np.concatenate([x, unusual[k]]) for k, x in tried.items()})
-    announce("Checking the circuit against the model")
+    best, accuracy = _judged(job, best)
     task, translation = best.task, best.translation
-    accuracy = job.judge.measure(simulate(translation.circuit, job.judge.inputs))
     if accuracy.measured_excess > 1:
         raise _refusal(job, accuracy, best.precision)
     change = f"values keep {best.precision} bits below their spread; simulated, it has {accuracy}"
@@ -129,6 +130,23 @@ def _search(job: Job, task: Task, rows: Values) -> _Attempt:
         if precision in attempts:
             break
     return min(attempts.values(), key=lambda attempt: attempt.rank)
+
+
+def _judged(job: Job, attempt: _Attempt) -> tuple[_Attempt, Accuracy]:
+    """Made finer while it breaks the promise, as when too many rows fall on a jump."""
+    announce("Checking the circuit against the model")
+    least = attempt.precision + _BITS_FOR_JUMPS * attempt.translation.has_close_calls
+    while True:
+        accuracy = job.judge.measure(simulate(attempt.translation.circuit, job.judge.inputs))
+        precision = attempt.precision + _LONGEST_STRIDE // 2
+        is_enough = accuracy.measured_excess <= 1 and attempt.precision >= least
+        if is_enough or accuracy.diverged or precision > _MOST_PRECISION:
+            return attempt, accuracy
+        try:
+            translation = cheapest(attempt.task, precision)
+        except TooWideError:
+            return attempt, accuracy
+        attempt = replace(attempt, precision=precision, translation=translation)
 
 
 def _coarseness(job: Job, exact: Values, found: Values) -> float:

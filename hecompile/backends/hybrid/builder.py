@@ -93,6 +93,8 @@ class Builder:
         self.constants: list[Constants] = []
         self.margins: list[int] = []
         """Registers that must not be negative. Each bound holds if the margins before it do."""
+        self.has_close_calls = False
+        """Whether a rounded value decides a jump, so that a rare row lands on the wrong side."""
         self._arrays: dict[bytes, NDArray[Any]] = {}
 
     def emit(self, step: Step, register: Register, *constants: NDArray[Any]) -> int:

@@ -83,6 +83,7 @@ def hinged(builder: Builder, x: Value, hinges: Sequence[Hinge]) -> Form:
 
 def jumped(builder: Builder, x: Value, jumps: Sequence[Jump]) -> Form:
     edge, below, above = np.hstack([[j.edge, j.below, j.above] for j in jumps])
+    builder.has_close_calls |= not builder.is_exact(x.form)
     form, unit = builder.aligned(x.form - edge, x.resolution)
     # For a whole n, n + b < 0 exactly if n + floor(b) < 0.
     whole = Form(rounded(form * (1 / unit)).matrices, np.floor(form.bias / unit))

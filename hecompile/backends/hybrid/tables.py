@@ -16,6 +16,7 @@ from hecompile.backends.hybrid.builder import (
     power_below,
 )
 from hecompile.backends.hybrid.domains import Curves, Domain, choose_domain, on_grid
+from hecompile.backends.hybrid.jumps import without_jumps
 from hecompile.backends.hybrid.statistics import size_classes
 from hecompile.backends.hybrid.values import Value
 from hecompile.circuits.hybrid.instructions import Table
@@ -52,7 +53,12 @@ def tabulated(builder: Builder, nodes: Sequence[Function], x: Value, errors: Flo
             pairs = zip(functions, widths, strict=True)
             return np.hstack([f(np.outer(points, np.ones(n))) for f, n in pairs])[:, used]
 
-        part = _looked_up(builder, curves, which, x[at], power_below(errors[at].min()))
+        own_x, error = x[at], power_below(errors[at].min())
+        if builder.is_exact(own_x.form):  # A table has an entry for each whole number.
+            part = _looked_up(builder, curves, which, own_x, error)
+        else:
+            continuous, jumps = without_jumps(builder, curves, which, own_x, error)
+            part = _looked_up(builder, continuous, which, own_x, error) + jumps
         result += part.scattered(at, len(channel))
     return result
 

@@ -58,6 +58,7 @@ class Translation:
     """The nodes that each step works for."""
     is_proven: bool
     """Whether no accepted row can be flagged."""
+    has_close_calls: bool
 
 
 def translate(
@@ -107,7 +108,8 @@ class _Translator:
         rows = max(1, min(rows, _MOST_CHUNK_ELEMENTS // largest))
         plan = Plan(inputs, steps, tuple(outputs), rows, tuple(tables) if task.reveals else ())
         is_proven = self.is_proven and not builder.margins
-        return Translation(Circuit(plan, constants), tuple(self.owners), is_proven)
+        circuit = Circuit(plan, constants)
+        return Translation(circuit, tuple(self.owners), is_proven, builder.has_close_calls)
 
     def _value(self, *names: str) -> Value:
         builder, seen = self.builder, self.task.seen

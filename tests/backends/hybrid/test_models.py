@@ -7,7 +7,7 @@ from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
 
 import hecompile
 from hecompile.circuits.hybrid import instructions
-from hecompile.errors import DivergenceError, OptionError
+from hecompile.errors import DivergenceError, OptionError, ResourceError
 from tests.support import trees
 from tests.support.estimators import exported
 from tests.support.frontend import model
@@ -207,3 +207,18 @@ def test_options_that_do_not_go_together_are_refused(options):
 def test_rows_and_pixels_may_fill_a_whole_ciphertext():
     text = "(float[N, 1, 34, 34] x) => (float[N, 3, 32, 32] y) { y = Conv(x, w) }"
     assert_agrees(model(text, w=(3, 1, 3, 3)), (1, 34, 34))
+
+
+@pytest.mark.parametrize("name", ["Floor", "Round", "ThresholdedRelu", "Sign"])
+def test_jumps_are_taken_by_comparisons(name):
+    source = two_layers(f"{name}(h)")
+    program = compiled(source, normal(400))
+    assert steps(program, instructions.IsNegative)
+    expected = reference(source, rows := normal(40, 1))
+    is_close = np.abs(program.predict(rows) - expected).max(axis=1) < 0.01 * expected.std()
+    assert is_close.sum() >= 39  # A row may fall within a rounding of a jump.
+
+
+def test_a_refusal_points_to_the_hybrid_back_end():
+    with pytest.raises(ResourceError, match="--backend hybrid"):
+        hecompile.compile(two_layers(), normal(50), backend="ckks", memory_bytes=100_000)
