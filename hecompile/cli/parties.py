@@ -11,7 +11,7 @@ import typer
 import hecompile
 from hecompile.cli import options
 from hecompile.cli.terminal import say, showing_progress, size_text
-from hecompile.errors import OptionError
+from hecompile.errors import FileError, OptionError
 
 if TYPE_CHECKING:
     from hecompile.runtime.formats.key_and_ciphertext_files import CiphertextFile
@@ -89,11 +89,19 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Compute the model on a request, without seeing its rows."""
+    from hecompile.runtime.formats.program_files import ServerProgram
+    from hecompile.runtime.schemes.protocol import NEEDS_CONNECTION
+
     options.check_destination(output, requests)
     if cluster:
         logging.disable()  # Dask logs a traceback for each lost connection; we explain it once.
     with showing_progress():
-        parts = [hecompile.Request.load(request) for request in requests]
+        try:
+            parts = [hecompile.Request.load(request) for request in requests]
+        except FileError:
+            if ServerProgram.load(program).is_interactive:  # It can have no request.
+                raise OptionError(NEEDS_CONNECTION) from None
+            raise
         server = hecompile.Server.load(program, key, device.value, threads, cluster)
         with closing(server):
             response = server.run_lazily(parts, final=True)
