@@ -13,7 +13,7 @@ from hecompile.common.arrays import Values
 from hecompile.compiler.job import Job
 from hecompile.compiler.targets import PRICE_OF_PROOF, ckks_seconds
 from hecompile.ir.graph import Function, Graph, Maximum, Node
-from hecompile.passes.approximate.alarm import alarms_of
+from hecompile.passes.approximate.alarm import alarms_of, answers
 from hecompile.passes.approximate.degrees import Goal, Outcome, find_degrees
 from hecompile.passes.approximate.fit import Degree, in_words
 from hecompile.passes.approximate.replace import Style
@@ -21,6 +21,7 @@ from hecompile.passes.approximate.replace import Style
 _SHARE, _SHARE_BEFORE_ROUNDING = 0.95, 0.5
 """How much of the tolerance polynomials may use, and how much if weights are rounded as well."""
 _THINNEST_MARGIN = 2
+_SPARE_LEVELS = 3
 _DEEPER = 2.5
 """A proof that multiplies the depth by more than this costs more than it is worth."""
 
@@ -42,10 +43,10 @@ def approximate(job: Job) -> Job:
     stress = StressTest.of(graph, rows, accepted, judge.allowances, judge.tolerance, finish)
     share = _SHARE_BEFORE_ROUNDING if rounds_weights else _SHARE
     goal = Goal(judge, stress, share / judge.steepening)
-    # Only a proven program must answer rows far out, where scores' errors swamp a probability.
-    watched = replace(goal, stress=replace(stress, probabilities={}))
-    outcome = find_degrees(graph, rows, watched, style)
+    scores_only = replace(goal, stress=replace(stress, probabilities={}))
+    outcome = find_degrees(graph, rows, scores_only, style)
     _require_accuracy(job, outcome)
+    outcome = _with_probabilities(graph, rows, goal, style, outcome)
     if job.options.batch_size > 1 and not rounds_weights:
         outcome = _proven_if_affordable(job, rows, goal, style, outcome)
 
@@ -78,6 +79,20 @@ def _require_accuracy(job: Job, outcome: Outcome) -> None:
         *remedies,
         "a smoother function in those layers, or normalization before them",
     )
+
+
+def _with_probabilities(
+    graph: Graph, rows: Values, goal: Goal, style: Style, found: Outcome
+) -> Outcome:
+    """Unusual rows often lie between classes, where a small error in a score is a large one in a
+    probability. A few more levels go to those."""
+    cheap = found.best.approximation.graph
+    if not goal.stress.probabilities or found.best.excess > 1:
+        return found
+    if goal.stress.excess(answers(cheap, goal.stress.inputs)) <= 1:
+        return found
+    closer = find_degrees(graph, rows, replace(goal, deepest=depth(cheap) + _SPARE_LEVELS), style)
+    return closer if closer.best.excess <= 1 else found
 
 
 def _proven_if_affordable(

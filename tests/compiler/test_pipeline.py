@@ -239,3 +239,15 @@ def test_a_key_is_good_for_a_whole_batch():
     report = hecompile.compile(two_layers(SQUARE, 20), normal(500), batch_size=4096).report
 
     assert report.values_per_key >= 4096 * 20
+
+
+def test_an_unusual_rows_probabilities_are_roughly_right_or_flagged(reference_networks, mnist):
+    path = reference_networks["mlp_sigmoid"]
+    noise = np.random.default_rng(0).random((200, 1, 28, 28), np.float32)
+    rows = np.concatenate([noise, 1 - mnist.test[:200], mnist.test[:200] / 3])
+    expected = onnxruntime.InferenceSession(path).run(None, {"input": rows})[0]
+
+    found = hecompile.compile(path, mnist.calibration[:2000]).simulate(rows)
+
+    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert np.nanmax(errors) < 0.3

@@ -43,5 +43,5 @@ def test_it_imports_nothing_above_it_and_not_seal():
 def test_the_manuals_examples_run():
     page = (Path(__file__).parents[2] / "docs/cryptography.md").read_text()
     blocks = re.findall(r"(?s)```python\n(.*?)```", page)
-    assert len(blocks) == 2 and all("assert" in block for block in blocks)
+    assert len(blocks) == 3 and all("assert" in block for block in blocks)
     exec("".join(blocks), {})
