@@ -11,7 +11,7 @@ demo: $(VENV)/.base
 	$(BIN)/python examples/cryptonets/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
