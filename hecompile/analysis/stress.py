@@ -60,7 +60,7 @@ class StressTest:
         ordinary, rows = rows, take(rows, slice(_KINDS * count))
         inputs = stress_rows(graph, rows, accepted, count)
         blends = min(_MOST_BLENDS, _ELEMENTS // elements(graph)) * _has_jumps(graph, rows)
-        between = _blended(ordinary, blends)
+        between = _blended(ordinary, accepted, blends)
         inputs = {name: np.concatenate([x, between[name]]) for name, x in inputs.items()}
         usual, exact = evaluate(graph, rows), evaluate(graph, inputs)
         kept = np.flatnonzero(np.all([np.isfinite(y).all(axis=1) for y in exact.values()], axis=0))
@@ -95,12 +95,12 @@ class StressTest:
 
 
 def stress_rows(graph: Graph, rows: Values, accepted: Mapping[str, Bounds], count: int) -> Values:
-    """`count` rows of each kind. What the client derives, such as flags, is only reshuffled."""
+    """`count` rows of each kind. Flags, and inputs that `accepted` omits, are only reshuffled."""
     rng = np.random.default_rng(0)
     activations = _activations(graph, rows, count, rng)
     result, shuffled = {}, rng.integers(len(activations), size=_KINDS * count)
     for name, x in rows.items():
-        if graph.nodes[name].known_range or np.isin(x, (0, 1)).all():
+        if name not in accepted or graph.nodes[name].known_range or np.isin(x, (0, 1)).all():
             result[name] = x[shuffled]
         else:
             bounds = accepted[name]
@@ -109,13 +109,14 @@ def stress_rows(graph: Graph, rows: Values, accepted: Mapping[str, Bounds], coun
     return result
 
 
-def _blended(rows: Values, count: int) -> Values:
+def _blended(rows: Values, accepted: Mapping[str, Bounds], count: int) -> Values:
     rng = np.random.default_rng(0)
     first, second = rng.integers(len(next(iter(rows.values()))), size=(2, count))
     share = rng.uniform(0, 0.5, (count, 1))
     # Whole numbers may be codes or flags, which have nothing between them.
     return {
-        name: x[first] + share * (x[second] - x[first]) * (x != np.rint(x)).any(axis=0)
+        name: x[first]
+        + share * (x[second] - x[first]) * (x != np.rint(x)).any(axis=0) * (name in accepted)
         for name, x in rows.items()
     }
 

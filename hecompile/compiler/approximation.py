@@ -17,6 +17,8 @@ from hecompile.passes.approximate.alarm import alarms_of, answers
 from hecompile.passes.approximate.degrees import Goal, Outcome, find_degrees
 from hecompile.passes.approximate.fit import Degree, in_words
 from hecompile.passes.approximate.replace import Style
+from hecompile.runtime.interface.head import Copy
+from hecompile.runtime.interface.logarithms import Logarithm
 
 _SHARE, _SHARE_BEFORE_ROUNDING = 0.95, 0.5
 """How much of the tolerance polynomials may use, and how much if weights are rounded as well."""
@@ -40,7 +42,10 @@ def approximate(job: Job) -> Job:
         proves=bool(job.options.committee),
     )
     finish = job.imported.interface.finish
-    stress = StressTest.of(graph, rows, accepted, judge.allowances, judge.tolerance, finish)
+    # The client ties the elements of any other input together, as by dividing them by their norm.
+    free = [s.name for s in job.imported.interface.head if isinstance(s, Copy | Logarithm)]
+    varied = {name: bounds for name, bounds in accepted.items() if name in free}
+    stress = StressTest.of(graph, rows, varied, judge.allowances, judge.tolerance, finish)
     share = _SHARE_BEFORE_ROUNDING if rounds_weights else _SHARE
     goal = Goal(judge, stress, share / judge.steepening)
     scores_only = replace(goal, stress=replace(stress, probabilities={}))

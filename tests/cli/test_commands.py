@@ -243,7 +243,7 @@ def test_a_signal_leaves_no_part_file(run, tmp_path, number):
     line = "encrypt p/client.hec long.npy --key keys/secret.key -o long.enc"
     heeding = partial(signal.signal, number, signal.SIG_DFL)
     with subprocess.Popen([*COMMAND, *line.split()], preexec_fn=heeding) as command:
-        while command.poll() is None and not list(tmp_path.glob("*.part")):
+        while command.poll() is None and not any(p.stat().st_size for p in tmp_path.glob("*.part")):
             time.sleep(0.005)
         command.send_signal(number)
     assert command.returncode == 128 + number

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import re
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -60,13 +59,12 @@ def test_a_damaged_entry_is_replaced(compiles, tmp_path, damage):
     assert [compiles(), compiles()] == [True, False]
 
 
-def test_a_full_disk_costs_only_time(compiles, tmp_path):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
-    try:
-        compiled = [compiles(), compiles()]
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+def test_a_full_disk_costs_only_time(compiles, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", refuse)
+    compiled = [compiles(), compiles()]
     assert compiled == [True, True] and len(kernel_cache.refusals) == 2
     assert not list((tmp_path / "cache/hecompile").iterdir())
 

@@ -71,6 +71,8 @@ def test_nothing_repeats_across_calls_threads_or_forks():
     drawn = [draw(0), draw(0)]
     with multiprocessing.get_context("fork").Pool(3, maxtasksperchild=1) as children:
         drawn += children.map(draw, range(6), chunksize=1)
+        children.close()  # Terminating them would meet any signal handler that they inherited.
+        children.join()
     with ThreadPoolExecutor(4) as threads:
         drawn += threads.map(draw, range(100))
     pieces = [piece for each in drawn for piece in each]
